@@ -1,0 +1,1 @@
+"""Model files to `torch.nn.Module` and back. Internal: the stable interface is the `jitkit` package."""

@@ -1,0 +1,1 @@
+"""ONNX files: reading, lowering to torch code, and writing."""

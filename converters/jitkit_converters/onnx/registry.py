@@ -1,0 +1,55 @@
+"""The table of ONNX operators: plain functions, with inputs positional and attributes as keywords."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One version of an operator.
+
+    An omitted optional input arrives as None, a sequence as a list. Attributes arrive as int, float, str, Tensor
+    or lists of those. A node is refused at load if it has an attribute that the function does not take, or a value
+    outside that keyword's `Literal` annotation. Three keyword names are no attributes, and are filled in where a
+    function has them: `num_results` (how many outputs the node has), `training` (the module's mode) and `device`
+    (where the module is). Several results are a tuple, which may be longer than the node asks for.
+    """
+
+    domain: str
+    name: str
+    since: int
+    function: Callable[..., Any]
+    weights: tuple[int, ...] = ()
+    """Inputs at which a stored float tensor is a weight. Elementwise arithmetic is judged by its context instead."""
+    statistics: tuple[int, ...] = ()
+    """Inputs at which a stored tensor is a buffer that the function updates in training."""
+    static: tuple[int, ...] = ()
+    """Inputs that arrive as `Tensor.tolist()` gives them (shapes, axes, scales); their ints may be symbolic."""
+    check: Callable[[dict[str, Any]], str | None] | None = None
+    """Given a node's attributes, says what is not implemented about them, where `Literal` cannot."""
+
+
+OPERATORS: dict[tuple[str, str], dict[int, Operator]] = {}
+
+
+def op(name: str, *, since: int, domain: str = "", **roles: Any) -> Callable[[_Function], _Function]:
+    """Register a function for `name` from opset `since` until the next registered version."""
+
+    def register(function: _Function) -> _Function:
+        versions = OPERATORS.setdefault((domain, name), {})
+        if since in versions:
+            raise ValueError(f"{name} is registered twice for opset {since}")
+        versions[since] = Operator(domain, name, since, function, **roles)
+        return function
+
+    return register
+
+
+def find(domain: str, name: str, opset: int) -> Operator | None:
+    """The version of an operator that a file of this opset means."""
+    versions = OPERATORS.get((domain, name), {})
+    since = max((version for version in versions if version <= opset), default=None)
+    return None if since is None else versions[since]

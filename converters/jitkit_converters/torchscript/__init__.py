@@ -1,0 +1,1 @@
+"""TorchScript archives: reading, translation to torch code, and writing."""
