@@ -1,0 +1,1 @@
+"""Reading labelled images, and fitting them to a model."""

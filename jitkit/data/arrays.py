@@ -1,0 +1,88 @@
+"""Pairs arrays of images with arrays of labels by their names, in IDX, .npy and .npz files alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from jitkit.data import idx, npz
+from jitkit.data.images import ArrayImages
+from jitkit.data.labels import Part, text_of
+from jitkit.data.naming import Name, listed, one_dataset, parse_name
+from jitkit.data.settings import DataSettings
+from jitkit.data.streams import first_bytes
+from jitkit_converters.errors import JitkitError
+
+_QMNIST_COLUMNS = 8
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    name: Name
+    source: str
+    read: Callable[[], np.ndarray]
+
+
+def arrays_in(path: Path, folders: Sequence[str] = ()) -> list[StoredArray]:
+    """The arrays of one file, not yet read. The names of the `folders` above it may tell their split."""
+    start = first_bytes(path)
+    name = parse_name(*folders, path.name)
+    if npz.is_npy(start):
+        return [StoredArray(name, str(path), partial(npz.read_npy, path))]
+    if not npz.is_zip(start):
+        if name.role is None and idx.is_idx(start):
+            name = replace(name, role="labels" if start[3] == 1 else "images")
+        return [StoredArray(name, str(path), partial(_read_idx, path, name.role))]
+    members = npz.array_names(path)
+    return [
+        StoredArray(_member_name(member, members, name), f"{path} [{member}]", partial(npz.read_member, path, member))
+        for member in members
+    ]
+
+
+def _member_name(member: str, members: list[str], file: Name) -> Name:
+    own = parse_name(member)
+    if len(members) == 1:
+        return Name(own.split or file.split, own.role or file.role, file.dataset)
+    if len(members) == 2 and member in ("arr_0", "arr_1"):
+        return replace(file, role="images" if member == "arr_0" else "labels")
+    return Name(own.split or file.split, own.role, file.dataset + own.dataset)
+
+
+def _read_idx(path: Path, role: str | None) -> np.ndarray:
+    values = idx.read_idx(path)
+    # QMNIST follows each class with seven facts about the writer; rows of 0 and 1 are one-hot instead.
+    extended = role == "labels" and values.dtype == np.int32 and values.shape[1:] == (_QMNIST_COLUMNS,)
+    return values[:, 0] if extended and values.max(initial=0) > 1 else values
+
+
+def read_pairs(found: Sequence[StoredArray], where: Path, settings: DataSettings) -> dict[str, Part]:
+    chosen = one_dataset([array for array in found if array.name.role], settings.dataset, where)
+    classes = next((_class_names(array) for (_, role), array in chosen.items() if role == "classes"), None)
+    pairs = {split: (chosen.get((split, "images")), chosen.get((split, "labels"))) for split, _ in chosen}
+    parts = {}
+    for split, (images, labels) in pairs.items():
+        if images and labels:
+            pixels = ArrayImages.of(images.read(), images.source, settings)
+            parts[split] = Part(images.source, pixels, labels.read(), classes, labels.source)
+        elif lone := images or labels:
+            raise JitkitError(
+                f"{lone.source} has no {'labels' if images else 'images'} beside it. Name the two alike, as in "
+                "train-images and train-labels or x_train and y_train, or pass the images with --labels FILE."
+            )
+    if not parts:
+        raise JitkitError(
+            f"The names in {where} do not tell images from labels: {listed([array.source for array in found])}. "
+            "Name the arrays x_train, y_train, x_test and y_test, or images and labels."
+        )
+    return parts
+
+
+def _class_names(array: StoredArray) -> tuple[str, ...] | None:
+    values = array.read()
+    names = tuple(map(text_of, values.flat)) if values.dtype.kind in "US" else ()
+    return names if names and len(set(names)) == len(names) else None

@@ -1,0 +1,190 @@
+"""Images in an array, and how any image is brought to a model's size and colours."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from jitkit.data.settings import DataSettings
+from jitkit.data.split import ImageShape
+from jitkit_converters.errors import JitkitError
+
+_log = logging.getLogger(__name__)
+
+_LUMA = (0.299, 0.587, 0.114)
+_OVERSHOOT = 0.25
+"""How far past black and white float pixels may lie, as a share of white: bicubic resizing leaves them there."""
+_DIM = 32
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayImages:
+    """Images that stay in the array they came in, whatever its dtype and layout. Build one with `of`."""
+
+    pixels: np.ndarray
+    """A view as [N, C, H, W]."""
+    white: float
+    name: Callable[[int], str]
+    invert: bool = False
+    in_memory: bool = True
+
+    @classmethod
+    def of(
+        cls,
+        array: np.ndarray,
+        source: str = "the array",
+        settings: DataSettings | None = None,
+        name: Callable[[int], str] | None = None,
+    ) -> ArrayImages:
+        """From flat rows, grey images, or images with channels first or last."""
+        settings = settings or DataSettings()
+        name = name or (lambda index: f"{source}, image {index}")
+        if array.dtype.kind not in "buif":
+            raise JitkitError(f"{source} holds {array.dtype} values where pixels should be. Pixels are numbers.")
+        if array.size == 0:
+            raise JitkitError(f"{source} is empty: it holds no images. Fill it or remove it.")
+        pixels = _channels_first(_unflattened(array, source, settings), source, settings)
+        if settings.transpose:
+            pixels = pixels.swapaxes(2, 3)
+        return cls(pixels, _white(pixels, source, settings, name), name, settings.invert)
+
+    @property
+    def shape(self) -> ImageShape:
+        _, channels, height, width = self.pixels.shape
+        return channels, height, width
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def take(self, indices: Tensor, shape: ImageShape) -> Tensor:
+        """As uint8 where bytes need no change, else as float32."""
+        chosen = self.pixels[indices.cpu().numpy()]
+        stays_bytes = chosen.dtype == np.uint8 and not self.invert
+        batch = torch.from_numpy(np.ascontiguousarray(chosen, None if stays_bytes else np.float32))
+        if self.invert:
+            batch = self.white - batch
+        if self.shape[:2] == (1, 1) and self.shape[2] > 1:
+            return self._rows_as(batch, shape)
+        return fitted(batch, shape, self.name(0))
+
+    def _rows_as(self, rows: Tensor, shape: ImageShape) -> Tensor:
+        # Rows of unknown height and width can be folded, but resizing them would mix unrelated pixels.
+        if shape[0] != 1 or math.prod(shape) != self.shape[2]:
+            raise JitkitError(
+                f"{self.name(0)} is a row of {self.shape[2]} values, which does not fit the model's "
+                f"{' x '.join(map(str, shape))}. Give the images' own size with --image-shape HEIGHT,WIDTH."
+            )
+        return rows.reshape(-1, *shape)
+
+
+def fitted(batch: Tensor, shape: ImageShape, source: str) -> Tensor:
+    """[N, C, H, W] images as [N, *shape]."""
+    channels, height, width = shape
+    if batch.shape[1] != channels:
+        batch = _without_alpha_or_colour(batch, channels, source)
+    if batch.shape[2:] != (height, width):
+        batch = F.interpolate(batch.float(), (height, width), mode="bilinear", antialias=True)
+    return batch.expand(-1, channels, -1, -1).contiguous()
+
+
+def _without_alpha_or_colour(batch: Tensor, channels: int, source: str) -> Tensor:
+    if channels not in (1, 3) or batch.shape[1] not in (1, 3, 4):
+        raise JitkitError(
+            f"{source} has {batch.shape[1]} channel(s) and the model takes {channels}; only grey and colour can be "
+            "changed into each other. Check --input-shape and --channels."
+        )
+    if batch.shape[1] == 4:
+        alpha = batch[:, 3:].float()
+        batch = batch[:, :3] * (alpha / alpha.amax((2, 3), keepdim=True).clamp(min=1e-6))
+    if batch.shape[1] == 3 and channels == 1:
+        red, green, blue = batch.float().split(1, dim=1)
+        # Written around green, so that a grey image stored as colour keeps its exact values.
+        batch = green + _LUMA[0] * (red - green) + _LUMA[2] * (blue - green)
+    return batch
+
+
+def _unflattened(array: np.ndarray, source: str, settings: DataSettings) -> np.ndarray:
+    if not 2 <= array.ndim <= 4:
+        raise JitkitError(
+            f"{source} has shape {list(array.shape)}, which is not a set of images. "
+            "Store them as [N, pixels], [N, H, W], [N, H, W, C] or [N, C, H, W]."
+        )
+    values = math.prod(array.shape[1:])
+    if settings.image_shape is not None:
+        if math.prod(settings.image_shape) != values:
+            raise JitkitError(
+                f"{source} has {values} values for each image, but --image-shape makes "
+                f"{math.prod(settings.image_shape)}. Give the size that is stored; jitkit resizes it for the model."
+            )
+        return array.reshape(len(array), *settings.image_shape)
+    if array.ndim > 2:
+        return array
+    if side := square_side(values):
+        return array.reshape(len(array), side, side)
+    if (side := square_side(values / 3)) > 2:
+        if settings.channels == "auto":
+            raise JitkitError(
+                f"{source} has rows of {values} values, which are colour images of {side} x {side}, but the order "
+                "is not stored. Pass --channels last if each pixel's red, green and blue lie together, or "
+                "--channels first if all red values come first."
+            )
+        return array.reshape(len(array), *((3, side, side) if settings.channels == "first" else (side, side, 3)))
+    return array[:, None]
+
+
+def square_side(count: float) -> int:
+    """The side of a square of `count` pixels, or 0 if there is none."""
+    side = math.isqrt(max(int(count), 0))
+    return side if side * side == count else 0
+
+
+def _channels_first(array: np.ndarray, source: str, settings: DataSettings) -> np.ndarray:
+    if array.ndim == 3:
+        return array[:, None]
+    if settings.channels != "auto":
+        return array if settings.channels == "first" else array.transpose(0, 3, 1, 2)
+    first, middle, last = array.shape[1:]
+    as_first, as_last = (first not in (1, 3), middle != last, first), (last not in (1, 3), first != middle, last)
+    if as_first == as_last and first > 1:
+        raise JitkitError(
+            f"{source} has shape {list(array.shape)}, so its channels could come first or last. "
+            "Pass --channels first or --channels last."
+        )
+    return array if as_first <= as_last else array.transpose(0, 3, 1, 2)
+
+
+def _white(pixels: np.ndarray, source: str, settings: DataSettings, name: Callable[[int], str]) -> float:
+    with np.errstate(over="ignore", invalid="ignore"):
+        lowest, highest = pixels.min((1, 2, 3)).astype(np.float32), pixels.max((1, 2, 3)).astype(np.float32)
+    if not (finite := np.isfinite(lowest) & np.isfinite(highest)).all():
+        raise JitkitError(f"{name(int(finite.argmin()))} has a pixel that is NaN or infinite. Correct or remove it.")
+    if settings.pixel_max is not None:
+        return float(settings.pixel_max)
+    is_float = pixels.dtype.kind == "f"
+    slack = _OVERSHOOT if is_float else 0.0
+    if (np.median(highest) if is_float else highest.max()) <= 1 + slack and highest.max() > 0:
+        white = 1.0
+    else:
+        white = 65535.0 if pixels.dtype == np.uint16 and highest.max() > 255 else 255.0
+    if white > 1 and 0 < highest.max() <= _DIM and lowest.min() < 0:
+        slack = 0.0  # Standardised values, not dark bytes.
+    if (outside := (lowest < -slack * white) | (highest > (1 + slack) * white)).any():
+        index = int(outside.argmax())
+        raise JitkitError(
+            f"{name(index)} has pixels from {lowest[index]:g} to {highest[index]:g}, outside 0..{white:g}. "
+            "Correct it, or give the value of white with --pixel-max. For values that are already normalised, "
+            "pass --pixel-max 1 --normalize unit."
+        )
+    if white > 1 and 0 < highest.max() <= _DIM:
+        _log.warning(
+            f"The brightest pixel of {source} is {highest.max():g}, and white is taken to be 255. "
+            f"If it is {highest.max():g}, pass --pixel-max {highest.max():g}."
+        )
+    return white

@@ -1,0 +1,98 @@
+"""What the name of a file, folder or array says: its split, whether it holds images or labels, and its data set."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from jitkit_converters.errors import JitkitError
+
+_log = logging.getLogger(__name__)
+
+SPLITS = {
+    **dict.fromkeys(("train", "training", "trainset", "trn"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "valset", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "testset", "tst", "t10k"), "test"),
+}
+# In order of precedence: "image_labels" holds labels, and "label_names" holds class names.
+_ROLES = {
+    "classes": {"classes", "names", "classnames", "categories"},
+    "labels": {"labels", "label", "lbls", "lbl", "y", "ys", "target", "targets"},
+    "images": {"images", "image", "imgs", "img", "x", "xs", "pixels", "inputs", "features", "data"},
+}
+_FORMAT_WORD = re.compile(r"idx\d?|[us]?byte|short|int|float|double|gz|gzip|xz|bz2|np[yz]|[ct]sv|txt|raw|bin|set")
+
+
+@dataclass(frozen=True)
+class Name:
+    split: str | None
+    role: str | None
+    dataset: tuple[str, ...]
+    """The other words, which tell data sets in one folder apart."""
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> Name: ...
+
+    @property
+    def source(self) -> str: ...
+
+
+NamedT = TypeVar("NamedT", bound=Named)
+
+
+def words_of(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
+
+
+def parse_name(*pieces: str) -> Name:
+    """From the folders, the file and the array, in that order; the innermost piece that tells counts."""
+    split = role = None
+    other: list[str] = []
+    for words in map(words_of, pieces):
+        split = next((SPLITS[word] for word in reversed(words) if word in SPLITS), split)
+        role = next((name for name, known in _ROLES.items() if known.intersection(words)), role)
+        other += [word for word in words if not _is_telling(word)]
+    return Name(split, role, tuple(dict.fromkeys(other)))
+
+
+def _is_telling(word: str) -> bool:
+    return word in SPLITS or any(word in known for known in _ROLES.values()) or bool(_FORMAT_WORD.fullmatch(word))
+
+
+def one_dataset(found: Sequence[NamedT], wanted: str | None, where: object) -> dict[tuple[str, str | None], NamedT]:
+    """One entry for each split and role. Of copies, such as a file and its .gz, the first is taken."""
+    if wanted is not None:
+        found = _matching(found, wanted, where)
+    if any(entry.name.split for entry in found):
+        if unused := [entry.source for entry in found if not entry.name.split and entry.name.role != "classes"]:
+            _log.warning(f"Left out, as the name tells no split (train, val or test): {listed(unused)}.")
+        found = [entry for entry in found if entry.name.split or entry.name.role == "classes"]
+    chosen: dict[tuple[str, str | None], NamedT] = {}
+    for entry in found:
+        rival = chosen.setdefault((entry.name.split or "train", entry.name.role), entry)
+        if rival.name.dataset != entry.name.dataset and entry.name.role != "classes":
+            raise JitkitError(
+                f"{where} holds several data sets: {_datasets(found)}. Choose with --dataset NAME, or pass one file."
+            )
+    return chosen
+
+
+def _matching(found: Sequence[NamedT], wanted: str, where: object) -> list[NamedT]:
+    words = set(parse_name(wanted).dataset)
+    exact = [entry for entry in found if words == set(entry.name.dataset)]
+    if matching := exact or [entry for entry in found if words <= set(entry.name.dataset)]:
+        return matching
+    raise JitkitError(f"{where} holds no data set {wanted!r}. Choose from {_datasets(found)}.")
+
+
+def _datasets(found: Sequence[Named]) -> str:
+    return listed(sorted({repr("-".join(entry.name.dataset)) for entry in found}), most=12)
+
+
+def listed(names: Sequence[object], most: int = 3) -> str:
+    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
