@@ -1,0 +1,125 @@
+"""Options that several commands share, and the way that every command ends."""
+
+import contextlib
+import functools
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from jitkit.cli import output
+from jitkit.data.normalization import PRESETS
+from jitkit_converters.errors import JitkitError
+
+Command = Callable[..., Any]
+
+FILE = click.Path(path_type=Path, readable=False)
+"""A path that click does not check: a missing file is a refusal (status 1) with its own message, not wrong usage."""
+
+
+def reporting(function: Callable[..., dict[str, Any]]) -> Command:
+    """Adds --json and --debug, and turns refusals into a message and an exit status.
+
+    The command prints through `output` and returns the object for --json. If that has `"ok": False`, the status is 1.
+    """
+
+    @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+    @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+    @functools.wraps(function)
+    def run(as_json: bool, debug: bool, **arguments: Any) -> None:
+        context = click.get_current_context()
+        context.meta["json"] = as_json
+        try:
+            # A model's own print statements must not reach the JSON.
+            with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+                result = function(**arguments)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            _fail(error, as_json, debug or context.find_root().params.get("debug", False))
+        if as_json and result:
+            output.print_json(result)
+        if result.get("ok") is False:
+            sys.exit(1)
+
+    return run
+
+
+def _fail(error: BaseException, as_json: bool, debug: bool) -> NoReturn:
+    if debug:
+        output.note("".join(traceback.format_exception(error)))
+    if isinstance(error, KeyboardInterrupt):
+        message = str(error) or "Interrupted."
+    elif isinstance(error, JitkitError):
+        message = str(error)
+    else:
+        message = f"{type(error).__name__}: {error}\njitkit did not expect this; --debug shows where it happened."
+    message = "\n".join([message, *getattr(error, "__notes__", ())])
+    output.note(message if isinstance(error, KeyboardInterrupt) else f"Error: {message}")
+    if as_json:
+        missing = getattr(error, "missing", ())
+        output.print_json({"ok": False, "error": message, **({"missing": missing} if missing else {})})
+    sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+
+
+def _device_name(context: click.Context, parameter: click.Parameter, name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise click.BadParameter("use auto, cpu, cuda, cuda:N or mps")
+    return name
+
+
+def numbers(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[float, ...] | None:
+    try:
+        return None if text is None else tuple(float(part) for part in text.split(","))
+    except ValueError:
+        raise click.BadParameter("give numbers with commas between them") from None
+
+
+def _shapes(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    if texts:
+        from jitkit.probes import parse_shape
+
+        try:
+            for text in texts:
+                parse_shape(text)
+        except JitkitError as error:
+            raise click.BadParameter(str(error)) from None
+    return texts
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda function: functools.reduce(lambda wrapped, option: option(wrapped), reversed(options), function)
+
+
+device_option = click.option(
+    "--device", default="auto", show_default=True, callback=_device_name, help="auto, cpu, cuda[:N] or mps."
+)
+input_shape_option = click.option(
+    "--input-shape",
+    "input_shapes",
+    multiple=True,
+    callback=_shapes,
+    metavar="SHAPE",
+    help="Where the file doesn't say; batch first, once per input: 1,1,28,28 or 1,length:int64, or =16000 for a value.",
+)
+seed_option = click.option(
+    "--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", default=0, show_default=True, help="Seeds all randomness."
+)
+batch_size_option = click.option(
+    "--batch-size", type=click.IntRange(1), metavar="N", default=256, show_default=True, help="Samples in a batch."
+)
+normalize_options = together(
+    click.option(
+        "--normalize",
+        type=click.Choice(["auto", *PRESETS]),
+        default="auto",
+        show_default=True,
+        help="How pixels are scaled. auto takes the file's record, or else tries the presets.",
+    ),
+    click.option("--mean", callback=numbers, help="Subtract this from pixels in 0..1; one number, or one a channel."),
+    click.option("--std", callback=numbers, help="Then divide by this."),
+)

@@ -1,0 +1,64 @@
+"""Printing. Results go to standard output; progress, warnings and errors go to standard error."""
+
+import json
+import math
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+from rich.cells import cell_len
+
+_CONTROLS = ("Cc", "Cs", "Zl", "Zp")
+_DIRECTION_MARKS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def plain(text: object) -> str:
+    """`text` with control characters spelled out, so that a name from a file cannot drive the terminal."""
+    return "".join(
+        ascii(c)[1:-1] if c != "\n" and (unicodedata.category(c) in _CONTROLS or c in _DIRECTION_MARKS) else c
+        for c in str(text)
+    )
+
+
+def say(text: object = "") -> None:
+    """A line of the result. With --json it goes to standard error, since standard output is the object's alone."""
+    click.echo(plain(text), err=bool(click.get_current_context().meta.get("json")))
+
+
+def note(text: object) -> None:
+    click.echo(plain(text), err=True)
+
+
+def warn(text: object) -> None:
+    click.echo(click.style("Warning: ", fg="yellow") + plain(text), err=True)
+
+
+def show_findings(findings: Iterable[Any]) -> None:
+    for finding in findings:
+        click.echo(click.style(f"Finding ({plain(finding.code)}): ", fg="yellow") + plain(finding.message), err=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> str:
+    """Columns of text. `align` has a "<" or ">" for each; the default is "<"."""
+    cells = [[plain(cell).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(cell: str, width: int, side: str) -> str:
+        gap = " " * (width - cell_len(cell))
+        return gap + cell if side == ">" else cell + gap
+
+    return "\n".join("  ".join(map(padded, row, widths, align.ljust(len(widths)))).rstrip() for row in cells)
+
+
+def print_json(result: dict[str, Any]) -> None:
+    """Numbers that are not finite become null, which JSON has in their place."""
+    click.echo(json.dumps(_finite(result), default=str))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

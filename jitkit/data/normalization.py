@@ -1,0 +1,66 @@
+"""How pixels become the numbers that a model takes. This module imports no torch, for the command line's sake."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jitkit_converters.errors import JitkitError
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """A pixel in 0..1 becomes (pixel - mean) / std, with one number for all channels or one for each."""
+
+    name: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if not (self.mean and self.std and all(map(math.isfinite, self.mean + self.std)) and min(self.std) > 0):
+            raise JitkitError(f"The mean must be finite and the std above 0, not {self.mean} and {self.std}.")
+
+    def __str__(self) -> str:
+        return self.name if self.name in PRESETS else f"mean {_listed(self.mean)}, std {_listed(self.std)}"
+
+
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        Normalization("unit", (0.0,), (1.0,)),
+        Normalization("mnist", (0.1307,), (0.3081,)),
+        Normalization("signed", (0.5,), (0.5,)),
+        Normalization("imagenet", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        Normalization("raw", (0.0,), (1 / 255,)),
+    )
+}
+
+Channels = float | Sequence[float] | None
+
+
+def asked_normalization(name: str, mean: Channels = None, std: Channels = None) -> Normalization | None:
+    """What a user's settings ask for; None stands for "auto"."""
+    if name != "auto" and name not in PRESETS:
+        raise JitkitError(f"There is no normalisation called {name}. Use auto, {', '.join(PRESETS)}.")
+    if mean is None and std is None:
+        return PRESETS.get(name)
+    if name not in ("auto", "unit"):
+        raise JitkitError(f"--mean and --std apply to pixels in 0..1, so they cannot go with --normalize {name}.")
+    custom = Normalization("custom", _channels(mean, 0.0), _channels(std, 1.0))
+    if min(custom.mean) > 1:
+        raise JitkitError(
+            f"--mean {_listed(custom.mean)} is brighter than white: --mean and --std apply to pixels in 0..1. "
+            "Divide both by 255."
+        )
+    return custom
+
+
+def _channels(values: Channels, default: float) -> tuple[float, ...]:
+    if values is None:
+        return (default,)
+    return (float(values),) if isinstance(values, int | float) else tuple(map(float, values))
+
+
+def _listed(values: tuple[float, ...]) -> str:
+    return ",".join(f"{value:g}" for value in values)

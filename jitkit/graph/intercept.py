@@ -1,0 +1,60 @@
+"""Changing single torch calls while a model of any format runs."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_BATCH_NORMS = {"batch_norm", "native_batch_norm", "_native_batch_norm_legit"}
+_TRAINING = 5  # The position of `training` in each of them.
+
+
+def call_name(function: Callable[..., Any]) -> str:
+    """The same name for `torch.softmax`, `Tensor.softmax`, `F.softmax` and `aten.softmax.int`."""
+    return str(getattr(function, "__name__", "")).partition(".")[0]
+
+
+def running_statistics(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The stored mean and variance, if this call is a BatchNorm that has them."""
+    if call_name(function) not in _BATCH_NORMS:
+        return []
+    first = 1 if function is nn.functional.batch_norm else 3
+    names = ("running_mean", "running_var")
+    found = [args[first + i] if first + i < len(args) else kwargs.get(name) for i, name in enumerate(names)]
+    return [value for value in found if isinstance(value, Tensor)]
+
+
+class StoredStatistics(TorchFunctionMode):
+    """BatchNorm uses its stored statistics and leaves them alone: everywhere, or where they are among `only`."""
+
+    def __init__(self, only: Iterable[Tensor] | None = None) -> None:
+        super().__init__()
+        self._only = None if only is None else {id(tensor) for tensor in only}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        statistics = running_statistics(function, args, kwargs)
+        if statistics and (self._only is None or any(id(tensor) in self._only for tensor in statistics)):
+            if len(args) > _TRAINING:
+                args = (*args[:_TRAINING], False, *args[_TRAINING + 1 :])
+            else:
+                kwargs = {**kwargs, "training": False}
+        return function(*args, **kwargs)
+
+
+class Calls(TorchFunctionMode):
+    """Lists the calls with one of `names`. Those whose position is `skipped` return their input instead."""
+
+    def __init__(self, names: Collection[str], skipped: Callable[[int], bool] = lambda position: False) -> None:
+        super().__init__()
+        self._names, self._skipped = names, skipped
+        self.seen: list[str] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = call_name(function).strip("_")
+        if name in self._names and args and isinstance(args[0], Tensor):
+            self.seen.append(name)
+            if self._skipped(len(self.seen) - 1):
+                return args[0]
+        return function(*args, **(kwargs or {}))
