@@ -13,9 +13,11 @@ class Operator:
 
     An omitted optional input arrives as None, a sequence as a list. Attributes arrive as int, float, str, Tensor
     or lists of those. A node is refused at load if it has an attribute that the function does not take, or a value
-    outside that keyword's `Literal` annotation. Three keyword names are no attributes, and are filled in where a
-    function has them: `num_results` (how many outputs the node has), `training` (the module's mode) and `device`
-    (where the module is). Several results are a tuple, which may be longer than the node asks for.
+    outside that keyword's `Literal` annotation. Four keyword names are no attributes, and are filled in where a
+    function has them: `num_results` (how many outputs the node has), `training` (the module's mode), `device`
+    (where the module is) and `carry` (whether the first result, integers by the specification, may be a float
+    tensor of whole numbers, which can carry a gradient). Several results are a tuple, which may be longer than the
+    node asks for.
     """
 
     domain: str
@@ -28,6 +30,10 @@ class Operator:
     """Inputs at which a stored tensor is a buffer that the function updates in training."""
     static: tuple[int, ...] = ()
     """Inputs that arrive as `Tensor.tolist()` gives them (shapes, axes, scales); their ints may be symbolic."""
+    scalars: tuple[int, ...] = ()
+    """Inputs that may arrive as a Python number in place of a constant of rank 0, which selects a faster kernel."""
+    learned: tuple[str, ...] = ()
+    """Attributes, lists of floats in the file, that are weights. They arrive as vectors."""
     check: Callable[[dict[str, Any]], str | None] | None = None
     """Given a node's attributes, says what is not implemented about them, where `Literal` cannot."""
 

@@ -1,0 +1,53 @@
+"""Matrix products."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from jitkit_converters.onnx.ops.dtypes import via_int64
+from jitkit_converters.onnx.registry import op
+
+
+def _exactly(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    # Only the CPU multiplies integer matrices.
+    return product(a.cpu(), b.cpu()).to(a.device)
+
+
+@op("MatMul", since=1, weights=(0, 1))
+@via_int64(wraps_around=True)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b if a.is_floating_point() else _exactly(torch.matmul, a, b)
+
+
+@op("Gemm", since=1, weights=(0, 1, 2))
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: int = 0,
+) -> Tensor:
+    a = a.T if transA else a
+    if a.ndim > 2:
+        a = a.flatten(1)  # Caffe2 did so, and the files that it exported rely on it.
+    if a.is_floating_point() and alpha == 1 and (c is None or beta == 1):
+        return F.linear(a, b if transB else b.T, c)
+    y = matmul(a, b.T if transB else b)
+    y = y if alpha == 1 else alpha * y.to(a.dtype if a.is_floating_point() else torch.float64)
+    return (y if c is None or beta == 0 else y + (c if beta == 1 else beta * c)).to(a.dtype)
+
+
+@op("Einsum", since=12, weights=tuple(range(8)))
+def einsum(*inputs: Tensor, equation: str) -> Tensor:
+    return torch.einsum(equation.replace(" ", ""), *inputs).to(inputs[0].dtype)
+
+
+@op("Det", since=11)
+def det(x: Tensor) -> Tensor:
+    return torch.linalg.det(x.float() if x.itemsize < 4 else x).to(x.dtype)
