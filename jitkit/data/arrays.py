@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +18,8 @@ from jitkit.data.naming import Name, listed, one_dataset, parse_name
 from jitkit.data.settings import DataSettings
 from jitkit.data.streams import first_bytes
 from jitkit_converters.errors import JitkitError
+
+_log = logging.getLogger(__name__)
 
 _QMNIST_COLUMNS = 8
 
@@ -63,6 +67,8 @@ def _read_idx(path: Path, role: str | None) -> np.ndarray:
 def read_pairs(found: Sequence[StoredArray], where: Path, settings: DataSettings) -> dict[str, Part]:
     chosen = one_dataset([array for array in found if array.name.role], settings.dataset, where)
     classes = next((_class_names(array) for (_, role), array in chosen.items() if role == "classes"), None)
+    if unused := [array.source for array in found if not array.name.role]:
+        _log.warning(f"Left out, as the name tells neither images nor labels: {listed(unused)}.")
     pairs = {split: (chosen.get((split, "images")), chosen.get((split, "labels"))) for split, _ in chosen}
     parts = {}
     for split, (images, labels) in pairs.items():
@@ -80,6 +86,33 @@ def read_pairs(found: Sequence[StoredArray], where: Path, settings: DataSettings
             "Name the arrays x_train, y_train, x_test and y_test, or images and labels."
         )
     return parts
+
+
+def read_unlabelled(path: Path, settings: DataSettings) -> ArrayImages:
+    """The file's one array of images, or those of its last split."""
+    found = arrays_in(path)
+    if len(found) > 1:
+        images = [array for array in found if array.name.role == "images"]
+        chosen = one_dataset(images, settings.dataset, path)
+        last = next((chosen[key] for split in ("test", "val", "train") if (key := (split, "images")) in chosen), None)
+        if last is None:
+            raise JitkitError(f"No array in {path} is called images or x. Rename the one that holds the images.")
+        if len(chosen) > 1:
+            _log.warning(f"{path} holds several splits; only {last.source} is read.")
+        found = [last]
+    return ArrayImages.of(_as_batch(found[0].read(), settings), found[0].source, settings)
+
+
+def _as_batch(array: np.ndarray, settings: DataSettings) -> np.ndarray:
+    """Give a single image the axis that counts images."""
+    if settings.image_shape is not None:
+        single = array.size == math.prod(settings.image_shape)
+        return array.reshape(1, -1) if single else array
+    if array.ndim == 2:
+        single = array.shape[0] == array.shape[1]
+    else:
+        single = array.ndim == 1 or (array.ndim == 3 and array.shape[2] in (1, 3) and array.shape[1] > 4)
+    return array[None] if single else array
 
 
 def _class_names(array: StoredArray) -> tuple[str, ...] | None:

@@ -68,7 +68,7 @@ def one_dataset(found: Sequence[NamedT], wanted: str | None, where: object) -> d
     """One entry for each split and role. Of copies, such as a file and its .gz, the first is taken."""
     if wanted is not None:
         found = _matching(found, wanted, where)
-    if any(entry.name.split for entry in found):
+    if any(entry.name.split == "train" for entry in found):
         if unused := [entry.source for entry in found if not entry.name.split and entry.name.role != "classes"]:
             _log.warning(f"Left out, as the name tells no split (train, val or test): {listed(unused)}.")
         found = [entry for entry in found if entry.name.split or entry.name.role == "classes"]

@@ -1,41 +1,223 @@
-"""Tells what a path holds and hands it to its reader."""
+"""Finds the data in a file or folder, and hands it to its reader."""
 
 from __future__ import annotations
 
+import itertools
+import logging
 import os
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from jitkit.data.arrays import arrays_in, read_pairs
+from jitkit.data import folders
+from jitkit.data.arrays import StoredArray, arrays_in, read_pairs, read_unlabelled
+from jitkit.data.csv.table import read_table
+from jitkit.data.detection import READABLE, kind_of
 from jitkit.data.images import ArrayImages
-from jitkit.data.labels import Part, labelled
+from jitkit.data.joined import JoinedImages
+from jitkit.data.labels import Part, labelled, text_of
+from jitkit.data.naming import Name, listed, one_dataset, parse_name
+from jitkit.data.pictures import is_picture, read_pictures
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import Data, Images, Split
 from jitkit_converters.errors import JitkitError
 
+_log = logging.getLogger(__name__)
+
+_PACKED = r"(\.(gz|gzip|xz|bz2))*$"
+_ARRAY_FILE = re.compile(rf"(idx\d?([._ -][a-z]+)?|ubyte|\.np[yz])( ?\(\d+\))?(\.bin)?{_PACKED}", re.IGNORECASE)
+_TABLE_FILE = re.compile(rf"\.([ct]sv|tab){_PACKED}", re.IGNORECASE)
+_TEXT_FILE = re.compile(rf"\.(txt|dat){_PACKED}", re.IGNORECASE)
+_UNMARKED_FILE = re.compile(rf"^[^.]+(\.bin)?{_PACKED}", re.IGNORECASE)
+_FEW_PICTURES = 20
+"""A data set's folder may hold this many illustrations beside its tables or arrays."""
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    steps: folders.Steps
+
+    @property
+    def source(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> Name:
+        return parse_name(*self.steps, self.path.name)
+
 
 def load_data(path: str | os.PathLike[str], **options: Any) -> Data:
-    settings, path = DataSettings.of(options), Path(path)
-    if not path.exists():
-        raise JitkitError(f"{path} does not exist. Check the path.")
-    files = sorted(path.glob("*byte*")) if path.is_dir() else [path]
-    splits = labelled(read_pairs([array for file in files for array in arrays_in(file)], path, settings), settings)
+    """Read labelled images from IDX, .npz, .npy or CSV files, or from a folder of images by class.
+
+    Data without splits is all `train`. `options` settle what the files leave open: see docs/data.md.
+    """
+    settings, path = DataSettings.of(options), _existing(path)
+    if path.is_dir():
+        if settings.labels is not None:
+            raise JitkitError(f"--labels goes with one file of images, but {path} is a folder. Pass that file.")
+        splits = _read_folder(path, settings)
+    else:
+        splits = labelled(_read_file(path, settings), settings)
     return Data(splits.get("train"), splits.get("val"), splits.get("test"))
 
 
-def load_images(paths: Sequence[str | os.PathLike[str]], **options: Any) -> Images:
-    [array] = arrays_in(Path(paths[0]))
-    return ArrayImages.of(array.read(), array.source, DataSettings.of(options))
+def load_images(paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **options: Any) -> Images:
+    """Read image files, folders of them, and arrays or tables of images, in order. Labels are passed over."""
+    settings = DataSettings.of(options)
+    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+    files = [file for path in paths for file in _unlabelled_files(_existing(path))]
+    pieces: list[Images] = []
+    for kind, group in itertools.groupby(files, key=lambda file: file[0]):
+        same = [file for _, file in group]
+        if kind == "picture":
+            pieces.append(read_pictures(same, same[0], settings))
+        elif kind == "table":
+            pieces += [read_table(Path(file), settings, needs_labels=False).images(settings) for file in same]
+        else:
+            pieces += [read_unlabelled(Path(file), settings) for file in same]
+    if not pieces:
+        raise JitkitError("No images were given. Pass image files, folders or arrays.")
+    return pieces[0] if len(pieces) == 1 else JoinedImages(pieces)
 
 
 def from_arrays(
     images: np.ndarray | Tensor, labels: Any, classes: Sequence[str] | None = None, **options: Any
 ) -> Split:
+    """A split that shares its pixels with `images`. `labels` are numbers, names, one-hot rows or targets."""
     settings = DataSettings.of(options)
-    pixels = ArrayImages.of(np.asarray(images), "the array", settings)
-    part = Part("the array", pixels, np.asarray(labels), None if classes is None else tuple(classes))
-    return labelled({"train": part}, settings)["train"]
+    names = None if classes is None else tuple(map(text_of, classes))
+    if names and len(set(names)) < len(names):
+        raise JitkitError("Two classes have the same name. Give each its own.")
+    pixels = ArrayImages.of(_as_array(images), "the array", settings)
+    return labelled({"train": Part("the array", pixels, _as_array(labels), names)}, settings)["train"]
+
+
+def _as_array(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        small_float = values.is_floating_point() and values.element_size() < 4
+        return (values.float() if small_float else values).numpy(force=True)
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise JitkitError(f"The values do not form one array ({error}). Give all images the same size.") from error
+
+
+def _existing(given: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.expanduser(given))
+    if not os.path.exists(path):
+        raise JitkitError(f"{path} does not exist. Check the path.")
+    if not (path.is_dir() or path.is_file()):
+        raise JitkitError(f"{path} is a pipe or a device. Save the data as a file first.")
+    return path
+
+
+def _read_file(path: Path, settings: DataSettings) -> dict[str, Part]:
+    kind = kind_of(path)
+    if kind == "picture":
+        raise JitkitError(f"{path} is one image, with no label. Use jitkit predict, or pass a folder of classes.")
+    if kind == "table":
+        if settings.labels is not None:
+            raise JitkitError(f"--labels goes with an IDX or .npy file. For {path}, use --label-column.")
+        return read_table(path, settings).parts(settings, "train")
+    arrays = arrays_in(path)
+    if len(arrays) == 1:
+        arrays = _with_partner(arrays[0], path, settings)
+    parts = read_pairs(arrays, path, settings)
+    return parts if len(parts) > 1 else {"train": next(iter(parts.values()))}
+
+
+def _with_partner(array: StoredArray, path: Path, settings: DataSettings) -> list[StoredArray]:
+    """A lone array with its labels, or its images: those that were named, or else the like-named ones beside it."""
+    if settings.labels is not None:
+        labels = _existing(settings.labels)
+        if kind_of(labels) != "arrays" or len(found := arrays_in(labels)) != 1:
+            raise JitkitError(f"--labels takes an IDX or .npy file with one array, and {labels} is none.")
+        return [replace(array, name=Name(None, "images", ())), replace(found[0], name=Name(None, "labels", ()))]
+    own = parse_name(path.name)
+    siblings = [_File(path.with_name(name), ()) for name in folders.walk(path.parent, depth=0)[()] if name != path.name]
+    alike = [file for file in siblings if (file.name.split, file.name.dataset) == (own.split, own.dataset)]
+    return [array, *(other for other in _arrays_of(alike) if other.name.role != array.name.role)]
+
+
+def _arrays_of(files: Sequence[_File]) -> list[StoredArray]:
+    found = []
+    for file in files:
+        if _ARRAY_FILE.search(file.path.name):
+            if kind_of(file.path) != "arrays":
+                raise JitkitError(f"{file.path} does not hold what its name says. Download or save it again.")
+            found += arrays_in(file.path, file.steps)
+        elif _UNMARKED_FILE.search(file.path.name) and parse_name(file.path.name).role and _holds_arrays(file.path):
+            found += arrays_in(file.path, file.steps)
+    return found
+
+
+def _holds_arrays(path: Path) -> bool:
+    try:
+        return kind_of(path) == "arrays"
+    except JitkitError:
+        return False
+
+
+def _read_folder(root: Path, settings: DataSettings) -> dict[str, Split]:
+    tree = folders.walk(root)
+    pictures = sum(folders.has_image_suffix(name) for names in tree.values() for name in names)
+    picture_folders = sum(any(map(folders.has_image_suffix, names)) for steps, names in tree.items() if steps)
+    files = [
+        _File(root.joinpath(*steps, name), steps)
+        for steps, names in tree.items()
+        for name in names
+        if not folders.has_image_suffix(name)
+    ]
+    arrays = _arrays_of(files) if picture_folders < 2 or pictures <= _FEW_PICTURES else []
+    tables = [file for file in files if _TABLE_FILE.search(file.path.name)]
+    tables = tables or [file for file in files if _TEXT_FILE.search(file.path.name) and file.name.split]
+    if arrays:
+        parts = read_pairs(arrays, root, settings)
+    elif tables and picture_folders < 2 and pictures <= _FEW_PICTURES:
+        parts = _read_tables(tables, root, settings)
+    elif pictures or any(is_picture(file.source) for file in files):
+        parts = folders.read_folders(root, tree, settings)
+        if settings.labels_as == "auto":
+            settings = replace(settings, labels_as=folders.label_kind(parts))
+    else:
+        held = f"only {listed([file.path.name for file in files])}" if files else "no files"
+        raise JitkitError(f"{root} holds no data: it has {held}. {READABLE} Unpack archives first.")
+    return labelled(parts, settings)
+
+
+def _read_tables(files: Sequence[_File], root: Path, settings: DataSettings) -> dict[str, Part]:
+    chosen = one_dataset(files, settings.dataset, root)
+    if len({split for split, _ in chosen}) < len(chosen):
+        raise JitkitError(
+            f"{root} has several tables for one split among {listed([file.path.name for file in files], most=6)}. "
+            "Put the labels in a column beside the pixels, or pass one file."
+        )
+    parts: dict[str, Part] = {}
+    for (split, _), file in chosen.items():
+        kind_of(file.path)
+        table = read_table(file.path, settings)
+        if table.labels is None and split != "train" and len(chosen) > 1:
+            _log.warning(f"Left out {file.path}, which has no labels. jitkit predict takes such a file.")
+        elif parts.keys() & (read := table.parts(settings, split)).keys():
+            raise JitkitError(f"{file.path} has rows for a split that another table fills. Pass one file.")
+        else:
+            parts |= read
+    if not parts:
+        raise JitkitError(f"The tables in {root} have no labels. Name their column with --label-column.")
+    return parts
+
+
+def _unlabelled_files(path: Path) -> list[tuple[str, str]]:
+    """Each with its kind."""
+    if not path.is_dir():
+        return [(kind_of(path), str(path))]
+    images = folders.images_in(path, folders.walk(path))
+    if not images:
+        raise JitkitError(f"{path} holds no image files. For IDX, .npz, .npy or CSV data, pass the file itself.")
+    return [("picture", file) for files in images.values() for file in files]

@@ -1,0 +1,190 @@
+import gzip
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jitkit.data.reading import load_data, load_images
+from jitkit_converters.errors import JitkitError
+from tools.data_samples import assert_holds, csv_rows, csv_text, pixels_of, sample, write_files
+
+X, Y = sample()
+ROWS = csv_rows(X, Y)
+HEADER, BODY = ROWS[0], ROWS[1:]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        write_files(tmp_path, {"d.csv": csv_text(content) if isinstance(content, list) else content})
+        return load_data(tmp_path / "d.csv", **options)
+
+    return read
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(st.data())
+def test_any_mix_of_ordinary_spellings_reads_the_same(tmp_path_factory, data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    images, labels = sample(pick(3, 12, 70), pick(4, 7), seed=pick(0, 1, 2))
+    header, delimiter, names = pick(True, False), pick(",", ";", "\t", ", "), pick(None, ["bär", "cat, big", "猫"])
+    stored = pick(images, images.astype(float), (images / 255).round(6))
+    written = [names[label] for label in labels] if names else labels
+    rows = csv_rows(stored, written, header, pick(False, True), pick("label", "Label", " LABEL", "class", "animal"))
+    if index_name := pick(None, " ", "id", "Unnamed: 0"):
+        rows = [[index_name if header and not line else str(line + 1), *row] for line, row in enumerate(rows)]
+    if pick(False, True):
+        rows = [[cell.replace(".", ",") for cell in row] for row in rows]
+    quote_all, padding = pick(False, True), pick([], [""])
+    rows = [[f'"{cell}"' if quote_all or delimiter[0] in cell else cell for cell in row] + padding for row in rows]
+    rows.insert(pick(0, 2, len(rows)), pick([], [""] * len(rows[0])))
+    rows = pick([], [["My digits 2024"], []], [["# exported", "today"]]) + rows + pick([], [["End of report"]])
+    raw = csv_text(rows, delimiter, pick("\n", "\r\n", "\r")).encode(pick("utf-8", "utf-8-sig", "utf-16", "utf-16-be"))
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_bytes(pick(bytes, gzip.compress)(raw))
+
+    split = load_data(path).train
+
+    assert_holds(split, images, labels)
+    assert split.classes == (names and tuple(names))
+
+
+SPELLINGS = {
+    "numbered by pandas": [[str(number) for number in range(37)], *BODY],
+    "numbered, with a label": [["label", *map(str, range(36))], *BODY],
+    "numpy.savetxt": csv_text([["# label", *HEADER[1:]], *([f"{float(cell):.18e}" for cell in row] for row in BODY)]),
+    "spaces": csv_text(BODY, "  "),
+    "row names from R": [HEADER, *([f'"{line}"', *row] for line, row in enumerate(BODY))],
+    "Excel's hint": "sep=;\n" + csv_text(ROWS, ";"),
+    "starting in column B": [["", *row] for row in ROWS],
+    "two files joined": [*ROWS[:5], HEADER, *ROWS[5:]],
+    "columns sorted as text": [[row[column] for column in np.argsort(HEADER)] for row in ROWS],
+    "a column of file names": [["file", *HEADER], *([f"{line}.png", *row] for line, row in enumerate(BODY))],
+    "pixels in one cell": [["emotion", "pixels"], *([row[0], " ".join(row[1:])] for row in BODY)],
+    "one-hot columns": [
+        ["label_0", "label_1", "label_2", *HEADER[1:]],
+        *([*(str(int(row[0] == hot)) for hot in "012"), *row[1:]] for row in BODY),
+    ],
+}
+
+
+@pytest.mark.parametrize("content", SPELLINGS.values(), ids=SPELLINGS)
+def test_other_writers_read_the_same(read, content):
+    assert_holds(read(content).train, X, Y)
+
+
+@pytest.mark.parametrize("label_last", [False, True])
+def test_the_label_is_found_beside_bright_corners(read, label_last):
+    images = np.random.default_rng(0).integers(0, 256, X.shape)
+    assert_holds(read(csv_rows(images, Y, header=False, label_last=label_last)).train, images, Y)
+
+
+def test_bytes_stay_bytes_until_a_later_row_needs_floats(read):
+    images, labels = sample(1200)
+    assert read(csv_rows(images, labels)).train.images.pixels.dtype == np.uint8
+    rows = csv_rows(images, labels)
+    rows[-1][1] = "0.5"
+    expected = images.astype(float)
+    expected[-1, 0, 0] = 0.5
+    assert_holds(read(rows).train, expected, labels)
+
+
+def test_an_unclear_label_column_is_settled_by_the_flag(read):
+    rows = csv_rows(X, Y * 0, header=False, label_last=True)
+    with pytest.raises(JitkitError, match="--label-column first or --label-column last"):
+        read(rows)
+    for column in ("last", 37):
+        assert_holds(read(rows, label_column=column).train, X, Y * 0)
+
+
+def test_several_label_columns_are_settled_by_the_flag(read):
+    rows = [["cat", "dog", *HEADER[1:]], *(["1", str(line % 2), *row[1:]] for line, row in enumerate(BODY))]
+    with pytest.raises(JitkitError, match=r"'cat', 'dog'.*--label-column"):
+        read(rows)
+    split = read(rows, label_column="Cat,dog").train
+    assert (split.classes, split.labels[:2].tolist()) == (("cat", "dog"), [[1, 0], [1, 1]])
+
+
+def test_a_short_row_that_counts_up_is_settled_by_the_flag(read):
+    rows = "0,1,2,3,4\n1,0,200,9,90\n"
+    with pytest.raises(JitkitError, match="--header or --no-header"):
+        read(rows)
+    assert [len(read(rows, header=header, label_column="first").train) for header in (True, False)] == [1, 2]
+
+
+def test_a_column_of_splits_is_followed(read):
+    data = read([[*HEADER, "Usage"], *([*row, "Training" if n < 8 else "PublicTest"] for n, row in enumerate(BODY))])
+    assert_holds(data.train, X[:8], Y[:8])
+    assert_holds(data.test, X[8:], Y[8:])
+
+
+def test_legacy_encodings_are_reported_and_can_be_named(read, caplog):
+    text = csv_text(csv_rows(X[:2], ["Bär", "Éland"]))
+    assert read(text.encode("cp1252")).train.classes == ("Bär", "Éland")
+    assert "--encoding" in caplog.text
+    assert read(text.encode("cp850"), encoding="cp850").train.classes == ("Bär", "Éland")
+
+
+def test_left_out_lines_are_reported(read, caplog):
+    read([["My digits"], *ROWS, ["The end"]])
+    assert "left out line(s) 1, 15" in caplog.text
+
+
+def test_a_competition_folder_reads_its_labelled_table(tmp_path, caplog):
+    files = {
+        "train.csv": csv_text(ROWS),
+        "test.csv": csv_text(row[1:] for row in ROWS),
+        "sample_submission.csv": "ImageId,Label\n1,0\n",
+    }
+    data = load_data(write_files(tmp_path, files))
+    assert_holds(data.train, X, Y)
+    assert data.test is None
+    assert "test.csv, which has no labels" in caplog.text
+
+
+def test_tables_are_splits_by_their_names(tmp_path):
+    files = {"mnist_train.csv": csv_text(ROWS), "MNIST_TEST.CSV": csv_text(BODY[:4])}
+    assert_holds(load_data(write_files(tmp_path, files)).test, X[:4], Y[:4])
+
+
+@pytest.mark.parametrize("rows", [ROWS, BODY, [row[1:] for row in ROWS], [row[1:] for row in BODY]])
+def test_unlabelled_reading_passes_over_labels(tmp_path, rows):
+    images = load_images(write_files(tmp_path, {"d.csv": csv_text(rows)}) / "d.csv")
+    np.testing.assert_array_equal(pixels_of(images), X[:, None])
+
+
+def with_cell(line, column, text, rows=ROWS):
+    rows = [list(row) for row in rows]
+    rows[line - 1][column - 1] = text
+    return rows
+
+
+NAMED = csv_rows(X, np.array(["cat", "dog", "emu"])[Y])
+BROKEN = {
+    "short row": ([*ROWS[:4], ROWS[4][:-2], *ROWS[5:]], "line 5 has 35 values where the other rows have 37"),
+    "short first row": ([BODY[0][:9], *BODY[1:]], "line 1 has 9 values"),
+    "cut short": ([*ROWS, ["2"]], "line 14 has 1 values"),
+    "long row": (with_cell(3, 9, "1,2"), "line 3 has 38 values"),
+    "a note among the rows": ([*ROWS[:3], ["see below"], *ROWS[3:]], "line 4 has 1 values"),
+    "word": (with_cell(4, 9, "oops"), "line 4, column 9: the pixel 'oops' is not a number"),
+    "word in a first row": (with_cell(1, 9, "oops", BODY), "line 1, column 9"),
+    "empty pixel": (with_cell(4, 9, ""), "line 4, column 9"),
+    "nan": (with_cell(6, 9, "NaN"), "line 6 has a pixel that is NaN"),
+    "too bright": (with_cell(7, 9, "2550"), "line 7 has pixels from 0 to 2550"),
+    "missing label": (with_cell(8, 1, ""), "line 8: the label '' is missing"),
+    "word among numbers": (with_cell(9, 1, "seven"), "line 9: the label 'seven' is not a number"),
+    "respelled name": (with_cell(3, 1, "Cat", NAMED), "line 3: the label 'Cat' differs from 'cat' only in spelling"),
+    "unclosed quote": (with_cell(3, 1, '"cat', NAMED), "line 3 .* unclosed quote"),
+    "header alone": ([HEADER], "is empty"),
+    "no labels": ([row[1:] for row in ROWS], "has no labels.*jitkit predict"),
+    "file names": ("file,label\na.png,1\nb.png,0\n", "no columns of pixels"),
+}
+
+
+@pytest.mark.parametrize(("content", "message"), BROKEN.values(), ids=BROKEN)
+def test_broken_tables_name_the_file_and_line(read, content, message):
+    with pytest.raises(JitkitError, match=f"d.csv.*{message}"):
+        read(content)
