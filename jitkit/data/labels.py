@@ -1,69 +1,162 @@
-"""Numbering a data set's classes as a model does."""
+"""Labels as files store them become class numbers or targets, alike across splits."""
 
-from dataclasses import replace
+from __future__ import annotations
 
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
 import torch
 
-from jitkit.data.split import Split
-from jitkit.model import listed
+from jitkit.data.images import ArrayImages
+from jitkit.data.settings import DataSettings
+from jitkit.data.split import Images, Split
 from jitkit_converters.errors import JitkitError
 
-Classes = tuple[str, ...] | None
+_MAX_CLASS_NUMBER = 2**31 - 1
+_STRAY_SHARE = 0.2
+"""Labels of another kind than the rest are taken for mistakes up to this share."""
+_MISSING = {"", "nan", "#n/a", "n/a", "<na>"}
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
-def class_count(splits: list[Split]) -> int:
-    """How many outputs this data needs."""
-    if splits[0].labels.dim() > 1:
-        return splits[0].labels.shape[1]
-    return max(len(split.classes) if split.classes else int(split.labels.max()) + 1 for split in splits)
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One split as it is stored: numbers, names or rows of numbers for labels."""
+
+    source: str
+    images: Images | ArrayImages
+    labels: np.ndarray
+    classes: tuple[str, ...] | None = None
+    label_source: str | None = None
+
+    def locate(self, index: int) -> str:
+        return f"{self.label_source}, label {index}" if self.label_source else self.images.name(index)
 
 
-def renumbered(split: Split, known: Classes, model_name: str) -> Split:
-    """The split with the model's class numbers: by name where the model has `known` names."""
-    if split.labels.dim() > 1:
-        if known and split.classes and known != split.classes and sorted(known) == sorted(split.classes):
-            return replace(split, labels=split.labels[:, [split.classes.index(n) for n in known]], classes=known)
-        return split
-    present = split.labels.unique().tolist()
-    names = {label: split.classes[label] if split.classes else str(label) for label in present}
-    if known and (split.classes or all(map(str.isdecimal, known))) and not _only_numbers_for_names(split, known):
-        numbers = {name: number for number, name in enumerate(known)}
-        unknown = [name for name in names.values() if name not in numbers]
-        if unknown:
-            raise JitkitError(
-                f"{split.source} has classes that {model_name} does not know: {listed(unknown)}. It knows "
-                f"{listed(known)}. Rename them, or train with --new-head."
-            )
-    elif split.classes and all(map(str.isdecimal, split.classes)):
-        numbers = {name: int(name) for name in split.classes}
-    else:
-        return replace(split, classes=split.classes or known)
-    new = torch.tensor([numbers[names[label]] for label in present])
-    return replace(split, labels=new[torch.searchsorted(torch.tensor(present), split.labels)], classes=known)
+def number_in(text: str) -> float | None:
+    """The number that `text` spells, with a decimal point or comma."""
+    return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
 
 
-def _only_numbers_for_names(split: Split, known: tuple[str, ...]) -> bool:
-    """Folders called 0, 1, 2 give class numbers, also to a model that knows its classes by other names."""
-    return bool(split.classes) and all(map(str.isdecimal, split.classes or ())) and not any(map(str.isdecimal, known))
+def labelled(parts: Mapping[str, Part], settings: DataSettings) -> dict[str, Split]:
+    checked = [_one_label_each(part) for part in parts.values()]
+    if len({part.labels.shape[1:] for part in checked}) > 1:
+        shapes = ", ".join(f"{part.source} has {list(part.labels.shape)}" for part in checked)
+        raise JitkitError(f"The splits store their labels in different shapes: {shapes}. Store them alike.")
+    labels, classes = _Labels(checked).encode(settings.labels_as)
+    pieces = torch.from_numpy(labels).split([len(part.labels) for part in checked])
+    return {
+        name: Split(part.source, part.images, piece, torch.arange(len(piece)), classes)
+        for name, part, piece in zip(parts, checked, pieces, strict=True)
+    }
 
 
-def check_labels(split: Split, width: int, model_name: str) -> None:
-    """Refuse labels that `width` outputs cannot stand for. One output stands for two classes."""
-    labels = split.labels
-    if labels.dim() > 1:
-        if labels.shape[1] != width:
-            raise JitkitError(
-                f"{split.source} has {labels.shape[1]} targets for each sample, but {model_name} has {width} "
-                "outputs. Train with --new-head to resize its last layer."
-            )
-        return
-    beyond = ((labels >= max(width, 2)) | (labels < 0)).nonzero()
-    if len(beyond):
-        index = int(beyond[0])
-        label = int(labels[index])
-        name = f" ({split.classes[label]})" if split.classes and 0 <= label < len(split.classes) else ""
+def _one_label_each(part: Part) -> Part:
+    labels, source = part.labels, part.label_source or part.source
+    if labels.ndim not in (1, 2) or 0 in labels.shape[1:] or labels.dtype.kind not in "buifUSO":
         raise JitkitError(
-            f"{split.source} has the label {label}{name} at {split.images.name(int(split.rows[index]))}, but "
-            f"{model_name} has only {width} output(s), for labels 0 to {max(width, 2) - 1}. "
-            "Train with --new-head to resize its last layer to the data's classes."
+            f"{source} has {labels.dtype} labels of shape {list(labels.shape)}. "
+            "Store one number, name or row of numbers for each image."
         )
+    if labels.shape == (1, len(part.images)):  # As MATLAB stores a vector.
+        labels = labels.T
+    if len(labels) != len(part.images):
+        raise JitkitError(
+            f"{part.source} has {len(part.images):,} images, but {source} has {len(labels):,} labels. "
+            "Check that they belong together and are complete."
+        )
+    return replace(part, labels=labels[:, 0] if labels.shape[1:] == (1,) else labels)
+
+
+def text_of(value: object) -> str:
+    text = value.decode(errors="replace") if isinstance(value, bytes) else "" if value is None else str(value)
+    return unicodedata.normalize("NFC", text).strip()
+
+
+class _Labels:
+    """The labels of all splits in one array, so that each decision holds for all of them."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts = parts
+        self.classes = next((part.classes for part in parts if part.classes), None)
+        if all(part.labels.dtype.kind in "buif" for part in parts):
+            self.stored = np.concatenate([part.labels for part in parts])
+        else:
+            self.stored = _each(text_of, np.concatenate([part.labels.astype(object) for part in parts]), object)
+
+    def encode(self, kind: str) -> tuple[np.ndarray, tuple[str, ...] | None]:
+        numbers = self.numbers()
+        if kind == "auto":
+            kind = self.kind_of(numbers)
+        if kind == "names":
+            return self.numbered_names()
+        self.refuse(np.isnan(numbers), "is not a number. Correct it, or pass --labels-as names.")
+        self.refuse(np.abs(numbers) > np.finfo(np.float32).max, "is too large. Correct or remove it.")
+        if kind == "values":
+            targets = numbers.astype(np.float32).reshape(len(numbers), -1)
+            return targets, self.classes if len(self.classes or ()) == targets.shape[1] else None
+        return self.class_numbers(numbers), self.classes
+
+    def numbers(self) -> np.ndarray:
+        """NaN stands for a name."""
+        if self.stored.dtype != object:
+            self.refuse(~np.isfinite(self.stored), "is not a finite number. Correct or remove it.")
+            return self.stored.astype(np.float64)
+        self.refuse(_each(lambda text: text.lower() in _MISSING, self.stored, bool), "is missing. Fill it in.")
+        return _each(number_in, self.stored, np.float64)
+
+    def kind_of(self, numbers: np.ndarray) -> str:
+        if numbers.ndim == 2:
+            return "numbers" if not _not_one_hot(numbers).any() else "values"
+        if np.isnan(numbers).mean() > _STRAY_SHARE or set(self.classes or ()) & set(self.stored[:100].tolist()):
+            return "names"
+        return "values" if (numbers % 1 > 0).mean() > _STRAY_SHARE else "numbers"
+
+    def class_numbers(self, numbers: np.ndarray) -> np.ndarray:
+        if numbers.ndim == 2:
+            self.refuse(_not_one_hot(numbers), "is not one-hot. Correct it, or pass --labels-as values.")
+            numbers = numbers.argmax(1)
+        self.refuse(
+            (numbers < 0) | (numbers % 1 > 0) | (numbers > _MAX_CLASS_NUMBER),
+            "is not a class number (0, 1, 2, ...). Correct it, or pass --labels-as names to number the classes "
+            "afresh, or --labels-as values to predict the labels as quantities.",
+        )
+        if self.classes:
+            self.refuse(numbers >= len(self.classes), f"has no name: there are {len(self.classes)} class names.")
+        return numbers.astype(np.int64)
+
+    def numbered_names(self) -> tuple[np.ndarray, tuple[str, ...]]:
+        if self.stored.ndim == 2:
+            raise JitkitError(f"{self.parts[0].source} has several labels for each image, so they cannot be names.")
+        names = [name if isinstance(name, str) else f"{name:.15g}" for name in self.stored.tolist()]
+        classes = self.classes or tuple(sorted(set(names), key=_numbers_in_order))
+        number = {name: index for index, name in enumerate(classes)}
+        labels = np.array([number.get(name, -1) for name in names], np.int64)
+        self.refuse(labels < 0, "is not among the class names. Correct it or add it.")
+        return labels, classes
+
+    def refuse(self, wrong: np.ndarray, reason: str) -> None:
+        if not wrong.any():
+            return
+        position = np.unravel_index(wrong.argmax(), wrong.shape)
+        value, index = np.asarray(self.stored[position]).tolist(), int(position[0])
+        for part in self.parts:
+            if index < len(part.labels):
+                raise JitkitError(f"{part.locate(index)}: the label {value!r:.60} {reason}")
+            index -= len(part.labels)
+
+
+def _each(function: Callable[..., object], values: np.ndarray, dtype: type) -> np.ndarray:
+    return np.array([function(value) for value in values.flat], dtype).reshape(values.shape)
+
+
+def _not_one_hot(rows: np.ndarray) -> np.ndarray:
+    return np.asarray(((rows == 1).sum(1) != 1) | ((rows != 0).sum(1) != 1))
+
+
+def _numbers_in_order(name: str) -> tuple[bool, float, str]:
+    number = number_in(name)
+    return number is None, number or 0.0, name
