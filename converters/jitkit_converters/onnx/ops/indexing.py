@@ -11,7 +11,7 @@ from jitkit_converters.onnx.ops.arguments import listed, only
 from jitkit_converters.onnx.ops.windows import Ints
 from jitkit_converters.onnx.registry import op
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 _TO_THE_END = 2**62
 
@@ -76,6 +76,9 @@ def scatter_elements(
     indices = _from_start(indices, x.shape[axis])
     if reduction == "none":
         return x.scatter(axis, indices, updates)
+    if reduction == "mean":
+        wide = torch.float64 if x.is_floating_point() else torch.int64  # The sum may overflow where the mean does not.
+        return x.to(wide).scatter_reduce(axis, indices, updates.to(wide), "mean").to(x.dtype)
     return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
 
 

@@ -21,7 +21,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b if a.is_floating_point() else _exactly(torch.matmul, a, b)
 
 
-@op("Gemm", since=1, weights=(0, 1, 2))
+@op("Gemm", since=7, weights=(0, 1, 2))
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -31,16 +31,32 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-    broadcast: int = 0,
 ) -> Tensor:
-    a = a.T if transA else a
-    if a.ndim > 2:
-        a = a.flatten(1)  # Caffe2 did so, and the files that it exported rely on it.
-    if a.is_floating_point() and alpha == 1 and (c is None or beta == 1):
+    a = a.mT if transA and a.ndim > 1 else a
+    if a.is_floating_point() and alpha == 1 and (c is None or (beta == 1 and (a.ndim == 2 or c.ndim == 1))):
         return F.linear(a, b if transB else b.T, c)
     y = matmul(a, b.T if transB else b)
-    y = y if alpha == 1 else alpha * y.to(a.dtype if a.is_floating_point() else torch.float64)
-    return (y if c is None or beta == 0 else y + (c if beta == 1 else beta * c)).to(a.dtype)
+    wide = y.dtype if a.is_floating_point() else torch.int64 if alpha == 1 and beta in (0, 1) else torch.float64
+    y = y.to(wide) if alpha == 1 else alpha * y.to(wide)
+    if c is not None and beta != 0:
+        y = y + (c.to(wide) if beta == 1 else beta * c.to(wide))
+    return y if a.is_floating_point() else y.to(a.dtype)
+
+
+@op("Gemm", since=1, weights=(0, 1, 2))
+def gemm_of_flattened(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: int = 0,
+) -> Tensor:
+    # Caffe2 flattened both factors, and the files that it exported rely on that.
+    return gemm(a.flatten(1), b.flatten(1), c, alpha=alpha, beta=beta, transA=transA, transB=transB)
 
 
 @op("Einsum", since=12, weights=tuple(range(8)))

@@ -1,5 +1,6 @@
 """Normalization layers."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -150,6 +151,12 @@ def rms_normalization(
     if list(scale.shape) == shape and scale.dtype == x.dtype:
         return F.rms_norm(x, shape, scale, epsilon)
     return F.rms_norm(x, shape, eps=epsilon).to(scale.dtype) * scale
+
+
+@op("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    deviation, mean = torch.std_mean(x, list(axes), correction=0, keepdim=True)
+    return (x - mean) / (deviation + epsilon)
 
 
 @op("LpNormalization", since=1)

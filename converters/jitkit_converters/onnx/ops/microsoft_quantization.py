@@ -1,0 +1,271 @@
+"""The quantized operators of the domain com.microsoft, with the gradients that `quantization` describes."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from jitkit_converters.onnx.ops.microsoft import microsoft, plus
+from jitkit_converters.onnx.ops.microsoft_attention import self_attention
+from jitkit_converters.onnx.ops.pooling import average_pool, global_average_pool
+from jitkit_converters.onnx.ops.quantization import (
+    dequantize_linear,
+    dynamic_quantize_linear,
+    matmul_integer,
+    quantize_linear,
+    requantize,
+)
+from jitkit_converters.onnx.ops.windows import AutoPad, Ints
+
+
+def _quantized(
+    y: Tensor, scale: Tensor, zero_point: Tensor | None, like: tuple[Tensor | None, ...], carry: bool
+) -> Tensor:
+    """Without a zero point of its own, the result has the type of the input, or of the input's zero point."""
+    if zero_point is None:
+        typed = [tensor for tensor in like if tensor is not None and not tensor.is_floating_point()]
+        if not typed:
+            raise ValueError("training this operator needs a zero point, which tells the range of its result")
+        zero_point = typed[0].new_zeros(())
+    return quantize_linear(y, scale, zero_point, carry=carry)
+
+
+def _register_binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def binary(
+        a: Tensor,
+        a_scale: Tensor,
+        a_zero: Tensor | None,
+        b: Tensor,
+        b_scale: Tensor,
+        b_zero: Tensor | None,
+        y_scale: Tensor,
+        y_zero: Tensor | None = None,
+        *,
+        carry: bool = False,
+    ) -> Tensor:
+        y = function(dequantize_linear(a, a_scale, a_zero), dequantize_linear(b, b_scale, b_zero))
+        return _quantized(y, y_scale, y_zero, (a, a_zero, b, b_zero), carry)
+
+    binary.__name__ = f"qlinear_{function.__name__}"
+    microsoft(name)(binary)
+
+
+_register_binary("QLinearAdd", torch.add)
+_register_binary("QLinearMul", torch.mul)
+
+
+@microsoft("QLinearSigmoid")
+def qlinear_sigmoid(
+    x: Tensor, scale: Tensor, zero: Tensor | None, y_scale: Tensor, y_zero: Tensor | None = None, *, carry: bool = False
+) -> Tensor:
+    return _quantized(dequantize_linear(x, scale, zero).sigmoid(), y_scale, y_zero, (x, zero), carry)
+
+
+@microsoft("QLinearLeakyRelu")
+def qlinear_leaky_relu(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    y_scale: Tensor,
+    y_zero: Tensor | None = None,
+    *,
+    alpha: float = 0.01,
+    carry: bool = False,
+) -> Tensor:
+    return _quantized(F.leaky_relu(dequantize_linear(x, scale, zero), alpha), y_scale, y_zero, (x, zero), carry)
+
+
+@microsoft("QLinearSoftmax")
+def qlinear_softmax(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    *,
+    opset: int,
+    axis: int = -1,
+    carry: bool = False,
+) -> Tensor:
+    real = dequantize_linear(x, scale, zero)
+    y = real.softmax(axis) if opset >= 13 else real.flatten(axis).softmax(-1).reshape(x.shape)
+    return quantize_linear(y, y_scale, y_zero, carry=carry)
+
+
+@microsoft("QLinearGlobalAveragePool")
+def qlinear_global_average_pool(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    *,
+    channels_last: int = 0,
+    carry: bool = False,
+) -> Tensor:
+    channels = -1 if channels_last else 1
+    y = global_average_pool(dequantize_linear(x, scale, zero).movedim(channels, 1)).movedim(1, channels)
+    return quantize_linear(y, y_scale, y_zero, carry=carry)
+
+
+@microsoft("QLinearAveragePool")
+def qlinear_average_pool(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    y_scale: Tensor,
+    y_zero: Tensor | None = None,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = None,
+    strides: Ints = None,
+    carry: bool = False,
+) -> Tensor:
+    channels = -1 if channels_last else 1
+    y = average_pool(
+        dequantize_linear(x, scale, zero).movedim(channels, 1),
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+    return _quantized(y.movedim(1, channels), y_scale, y_zero, (x, zero), carry)
+
+
+@microsoft("QLinearConcat")
+def qlinear_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int, carry: bool = False) -> Tensor:
+    parts = [dequantize_linear(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
+    return quantize_linear(torch.cat(parts, axis), y_scale, y_zero, carry=carry)
+
+
+@microsoft("QLinearWhere")
+def qlinear_where(
+    condition: Tensor,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    *,
+    carry: bool = False,
+) -> Tensor:
+    y = torch.where(condition, dequantize_linear(a, a_scale, a_zero), dequantize_linear(b, b_scale, b_zero))
+    return quantize_linear(y, y_scale, y_zero, carry=carry)
+
+
+@microsoft("QGemm")
+def qgemm(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    c: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    carry: bool = False,
+) -> Tensor:
+    sums = plus(matmul_integer(a.T if transA else a, b.T if transB else b, a_zero, b_zero, carry=True), c)
+    scale = alpha * a_scale * b_scale
+    return sums * scale if y_scale is None or y_zero is None else requantize(sums, scale, y_scale, y_zero, carry)
+
+
+@microsoft("MatMulIntegerToFloat", weights=(6,))
+def matmul_integer_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    return plus((matmul_integer(a, b, a_zero, b_zero, carry=True) * (a_scale * b_scale)).to(a_scale.dtype), bias)
+
+
+@microsoft("DynamicQuantizeMatMul", weights=(4,))
+def dynamic_quantize_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    codes, scale, zero = dynamic_quantize_linear(a, carry=True)
+    return matmul_integer_to_float(codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+@microsoft("QAttention", weights=(2,))
+def quantized_attention(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    num_heads: int,
+    do_rotary: Literal[0] = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: Literal[0] = 0,
+    scale: float | None = None,
+    unidirectional: int = 0,
+    num_results: int = 1,
+) -> tuple[Tensor, ...]:
+    return self_attention(
+        matmul_integer_to_float(x, w, x_scale, w_scale, x_zero, w_zero, bias),
+        mask,
+        past,
+        None,
+        heads=num_heads,
+        sizes=None,
+        causal=unidirectional,
+        penalty=mask_filter_value,
+        scale=scale,
+        num_results=num_results,
+    )
+
+
+def _unpacked(packed: Tensor, bits: int, rows: int) -> Tensor:
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
+    return ((packed.reshape(rows, -1, 1) >> shifts) & (2**bits - 1)).flatten(1)
+
+
+@microsoft("MatMulNBits", weights=(5,))
+def matmul_n_bits(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: Literal[2, 4, 8] = 4,
+    weight_prepacked: Literal[0] = 0,
+) -> Tensor:
+    """The packed matrix does not train; computes in float whatever `accuracy_level` allows"""
+    blocks = torch.arange(K, device=a.device) // block_size if groups is None else groups[:K]
+    zeros: Tensor | int = 2 ** (bits - 1)
+    if zero_points is not None:
+        table = zero_points.reshape(N, -1) if zero_points.is_floating_point() else _unpacked(zero_points, bits, N)
+        zeros = table[:, blocks]
+    return F.linear(a, (_unpacked(b, bits, N)[:, :K].to(a.dtype) - zeros) * scales.reshape(N, -1)[:, blocks], bias)

@@ -1,0 +1,228 @@
+"""RNN, GRU and LSTM: torch's fused layers where they compute the same, and a loop over time elsewhere."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from jitkit_converters.onnx.ops import activations as functions
+from jitkit_converters.onnx.ops import retired
+from jitkit_converters.onnx.registry import op
+
+# "foward" is the default of GRU as opset 1 spells it.
+Direction = Literal["forward", "reverse", "bidirectional", "foward"]
+Floats = Sequence[float] | None
+Names = Sequence[str] | None
+_States = tuple[Tensor, ...]
+_Step = Callable[[int, Tensor, _States], _States]
+"""From the direction's index, one step's projected input and the states, to the next states."""
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+    "affine": (retired.affine, ("alpha", "beta")),
+    "elu": (functions.elu, ("alpha",)),
+    "hardsigmoid": (functions.hard_sigmoid, ("alpha", "beta")),
+    "leakyrelu": (functions.leaky_relu, ("alpha",)),
+    "relu": (functions.relu, ()),
+    "scaledtanh": (retired.scaled_tanh, ("alpha", "beta")),
+    "sigmoid": (functions.sigmoid, ()),
+    "softplus": (functions.softplus, ()),
+    "softsign": (functions.softsign, ()),
+    "tanh": (functions.tanh, ()),
+    "thresholdedrelu": (functions.thresholded_relu, ("alpha",)),
+}
+
+
+def known_activations(attributes: dict[str, Any]) -> str | None:
+    unknown = [name for name in attributes.get("activations", ()) if name.lower() not in _ACTIVATIONS]
+    return f"the activation {unknown[0]}" if unknown else None
+
+
+def _names(given: Names, default: list[str], directions: int) -> list[str]:
+    names = [name.lower() for name in given or default]
+    return (names * directions)[: len(default) * directions]
+
+
+def _activations(names: list[str], alphas: Floats, betas: Floats) -> list[Callable[[Tensor], Tensor]]:
+    """Each activation takes the next alpha and the next beta, if it has a use for them."""
+    unused = {"alpha": list(alphas or ()), "beta": list(betas or ())}
+    return [
+        partial(function, **{key: unused[key].pop(0) for key in keys if unused[key]})
+        for function, keys in map(_ACTIVATIONS.__getitem__, names)
+    ]
+
+
+def _clipped(x: Tensor, clip: float | None) -> Tensor:
+    return x if clip is None else x.clamp(-clip, clip)
+
+
+class _Layer:
+    """The inputs that the three operators share, with time first and nothing omitted."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        weights: tuple[Tensor, Tensor, Tensor | None],
+        lengths: Tensor | None,
+        states: Sequence[Tensor | None],
+        direction: Direction,
+        layout: int,
+    ) -> None:
+        self.x = x.transpose(0, 1) if layout else x
+        self.w, self.r, bias = weights
+        self.directions, gates, hidden = self.r.shape
+        self.w_bias, self.r_bias = (x.new_zeros(self.directions, 2 * gates) if bias is None else bias).chunk(2, 1)
+        zeros = x.new_zeros(self.directions, self.x.shape[1], hidden)
+        self.states = tuple(zeros if s is None else s.transpose(0, 1) if layout else s for s in states)
+        self.lengths, self.reverse, self.layout = lengths, direction == "reverse", layout
+
+    def fused(self, kernel: Callable[..., _States], order: Sequence[int]) -> _States:
+        """Run one of torch's layers, which stacks ONNX's gates in this `order`."""
+        parameters = []
+        for direction in range(self.directions):
+            for tensor in (self.w, self.r, self.w_bias, self.r_bias):
+                gates = tensor[direction].chunk(len(order))
+                parameters.append(torch.cat([gates[index] for index in order]))
+        states = [state.contiguous() for state in self.states]
+        x, initial = self.x.flip(0) if self.reverse else self.x, states if len(states) > 1 else states[0]
+        # cuDNN keeps what its backward pass needs only when told that it trains.
+        y, *final = kernel(x, initial, parameters, True, 1, 0.0, torch.is_grad_enabled(), self.directions == 2, False)
+        y = y.flip(0) if self.reverse else y
+        return self._results(y.unflatten(2, (self.directions, -1)).transpose(1, 2), final)
+
+    def unrolled(self, step: _Step) -> _States:
+        outputs, finals = zip(*(self._one_way(step, direction) for direction in range(self.directions)), strict=True)
+        return self._results(torch.stack(outputs, 1), [torch.stack(state) for state in zip(*finals, strict=True)])
+
+    def recur(self, direction: int, h: Tensor) -> Tensor:
+        return F.linear(h, self.r[direction], self.r_bias[direction])
+
+    def _one_way(self, step: _Step, direction: int) -> tuple[Tensor, _States]:
+        inputs = list(enumerate(F.linear(self.x, self.w[direction], self.w_bias[direction]).unbind(0)))
+        backwards = self.reverse or direction == 1
+        states, outputs = tuple(state[direction] for state in self.states), []
+        for time, projected in reversed(inputs) if backwards else inputs:
+            following = step(direction, projected, states)
+            if self.lengths is None:
+                states = following
+                outputs.append(states[0])
+            else:
+                running = (time < self.lengths)[:, None]
+                states = tuple(torch.where(running, new, old) for new, old in zip(following, states, strict=True))
+                outputs.append(states[0].masked_fill(~running, 0))
+        if self.lengths is not None:
+            states = tuple(state.masked_fill(self.lengths[:, None] == 0, 0) for state in states)
+        return torch.stack(outputs[::-1] if backwards else outputs), states
+
+    def _results(self, y: Tensor, states: Sequence[Tensor]) -> _States:
+        return (y.permute(2, 0, 1, 3), *(state.transpose(0, 1) for state in states)) if self.layout else (y, *states)
+
+
+@op("RNN", since=1, weights=(1, 2, 3), check=known_activations)
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    activation_alpha: Floats = None,
+    activation_beta: Floats = None,
+    activations: Names = None,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+    output_sequence: int = 0,
+) -> _States:
+    layer = _Layer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
+    names = _names(activations, ["tanh"], layer.directions)
+    if sequence_lens is None and clip is None and set(names) in ({"tanh"}, {"relu"}):
+        return layer.fused(torch.rnn_tanh if names[0] == "tanh" else torch.rnn_relu, [0])
+    chosen = _activations(names, activation_alpha, activation_beta)
+    return layer.unrolled(
+        lambda way, given, states: (chosen[way](_clipped(given + layer.recur(way, states[0]), clip)),)
+    )
+
+
+@op("GRU", since=1, weights=(1, 2, 3), check=known_activations)
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    activation_alpha: Floats = None,
+    activation_beta: Floats = None,
+    activations: Names = None,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+    linear_before_reset: int = 0,
+    output_sequence: int = 0,
+) -> _States:
+    layer = _Layer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
+    names = _names(activations, ["sigmoid", "tanh"], layer.directions)
+    if linear_before_reset and sequence_lens is None and clip is None and names == ["sigmoid", "tanh"] * len(r):
+        return layer.fused(torch.gru, [1, 0, 2])
+    chosen, sizes = _activations(names, activation_alpha, activation_beta), [2 * r.shape[2], r.shape[2]]
+    weights = [tensor.split(sizes) for tensor in layer.r.unbind(0)]
+    biases = [tensor.split(sizes) for tensor in layer.r_bias.unbind(0)]
+
+    def step(way: int, given: Tensor, states: _States) -> _States:
+        (h,), (f, g), (to_gates, to_candidate) = states, chosen[2 * way : 2 * way + 2], given.split(sizes, 1)
+        update, reset = f(_clipped(to_gates + F.linear(h, weights[way][0], biases[way][0]), clip)).chunk(2, 1)
+        recurrence = F.linear(h if linear_before_reset else reset * h, weights[way][1], biases[way][1])
+        candidate = g(_clipped(to_candidate + (reset * recurrence if linear_before_reset else recurrence), clip))
+        return ((1 - update) * candidate + update * h,)
+
+    return layer.unrolled(step)
+
+
+@op("LSTM", since=1, weights=(1, 2, 3, 7), check=known_activations)
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    activation_alpha: Floats = None,
+    activation_beta: Floats = None,
+    activations: Names = None,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: Literal[0, 1] = 0,
+    output_sequence: int = 0,
+) -> _States:
+    layer = _Layer(x, (w, r, b), sequence_lens, [initial_h, initial_c], direction, layout)
+    names = _names(activations, ["sigmoid", "tanh", "tanh"], layer.directions)
+    plain = sequence_lens is None and peepholes is None and clip is None and not input_forget
+    if plain and names == ["sigmoid", "tanh", "tanh"] * layer.directions:
+        return layer.fused(torch.lstm, [0, 2, 3, 1])
+    chosen = _activations(names, activation_alpha, activation_beta)
+
+    def step(way: int, given: Tensor, states: _States) -> _States:
+        (h, c), (f, g, squash) = states, chosen[3 * way : 3 * way + 3]
+        to_input, to_output, to_forget, to_cell = (given + layer.recur(way, h)).chunk(4, 1)
+
+        def gate(value: Tensor, index: int, cell: Tensor) -> Tensor:
+            return f(_clipped(value if peepholes is None else value + peepholes[way].chunk(3)[index] * cell, clip))
+
+        admit = gate(to_input, 0, c)
+        keep = 1 - admit if input_forget else gate(to_forget, 2, c)
+        c = keep * c + admit * g(_clipped(to_cell, clip))
+        return gate(to_output, 1, c) * squash(c), c
+
+    return layer.unrolled(step)
