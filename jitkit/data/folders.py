@@ -64,8 +64,8 @@ def has_image_suffix(name: str) -> bool:
 
 def images_in(root: Path, tree: Tree) -> dict[Steps, list[str]]:
     """The paths of the images in each folder that has any, and a warning of the other files."""
-    found = defaultdict(list)
-    strays = []
+    found: dict[Steps, list[str]] = defaultdict(list)
+    strays: list[str] = []
     for steps, names in tree.items():
         for name in names:
             path = os.path.join(root, *steps, name)

@@ -73,7 +73,7 @@ def _one_label_each(part: Part) -> Part:
 
 def text_of(value: object) -> str:
     text = value.decode(errors="replace") if isinstance(value, bytes) else "" if value is None else str(value)
-    return unicodedata.normalize("NFC", text).strip()
+    return unicodedata.normalize("NFC", text).strip("\0").strip()
 
 
 class _Labels:
@@ -88,11 +88,15 @@ class _Labels:
             self.stored = _each(text_of, np.concatenate([part.labels.astype(object) for part in parts]), object)
 
     def encode(self, kind: str) -> tuple[np.ndarray, tuple[str, ...] | None]:
+        if kind == "names":
+            return self.numbered_names()
         numbers = self.numbers()
         if kind == "auto":
             kind = self.kind_of(numbers)
         if kind == "names":
-            return self.numbered_names()
+            labels, classes = self.numbered_names()
+            self.refuse_respellings(labels, classes)
+            return labels, classes
         self.refuse(np.isnan(numbers), "is not a number. Correct it, or pass --labels-as names.")
         self.refuse(np.abs(numbers) > np.finfo(np.float32).max, "is too large. Correct or remove it.")
         if kind == "values":
@@ -132,11 +136,25 @@ class _Labels:
         if self.stored.ndim == 2:
             raise JitkitError(f"{self.parts[0].source} has several labels for each image, so they cannot be names.")
         names = [name if isinstance(name, str) else f"{name:.15g}" for name in self.stored.tolist()]
+        self.refuse(np.array([not name for name in names]), "is missing. Fill it in.")
         classes = self.classes or tuple(sorted(set(names), key=_numbers_in_order))
         number = {name: index for index, name in enumerate(classes)}
         labels = np.array([number.get(name, -1) for name in names], np.int64)
         self.refuse(labels < 0, "is not among the class names. Correct it or add it.")
         return labels, classes
+
+    def refuse_respellings(self, labels: np.ndarray, classes: tuple[str, ...]) -> None:
+        """Single letters are exempt: a and A are different classes in handwriting."""
+        commonest: dict[str, str] = {}
+        for number in np.argsort(-np.bincount(labels), kind="stable"):
+            name = classes[number]
+            plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+            if len(plain) > 1 and not self.classes and (usual := commonest.setdefault(plain, name)) != name:
+                self.refuse(
+                    labels == number,
+                    f"differs from {usual!r:.60} only in spelling. Spell them alike, or pass --labels-as names to "
+                    "keep both classes.",
+                )
 
     def refuse(self, wrong: np.ndarray, reason: str) -> None:
         if not wrong.any():
