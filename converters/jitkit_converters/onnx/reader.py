@@ -1,0 +1,71 @@
+"""An ONNX file as a trainable module."""
+
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto
+
+from jitkit_converters.errors import UnsupportedError
+from jitkit_converters.hub import Loaded
+from jitkit_converters.onnx import protos, sidefiles, tensors
+from jitkit_converters.onnx.building import Builder
+from jitkit_converters.onnx.lowering import Program
+from jitkit_converters.onnx.module import OnnxModule
+from jitkit_converters.onnx.origin import METADATA_KEY, OnnxOrigin, Place
+from jitkit_converters.onnx.plan import plan_for, tolerance
+from jitkit_converters.onnx.signature import signature_of, unsupported_values
+
+_KEPT_APART_BYTES = 2**12
+# Attributes of the wrong type, or text that is no UTF-8, can surface anywhere.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+
+
+def read(path: Path) -> Loaded:
+    model = protos.parse(path)
+    try:
+        return _load(model, path)
+    except protos.DamageError as error:
+        raise protos.damaged(path, error) from error
+    except _MALFORMED as error:
+        raise protos.damaged(path, f"its graph is malformed ({type(error).__name__}: {error})") from error
+
+
+def _load(model: ModelProto, path: Path) -> Loaded:
+    builder = Builder(model, path)
+    graph = builder.build()
+    _refuse_missing(path, dict.fromkeys(unsupported_values(model.graph), "") | builder.missing)
+    stored = builder.stored
+    plan, state, findings = plan_for(graph, stored, signature_of(model.graph))
+    slots = {name: item.slot for name, item in stored.items() if item.slot is not None}
+    sources = {name: alias.source for name, alias in plan.roles.aliases.items()}
+    places = {
+        name: Place(slots.get(name), stored[sources.get(name, name)].data_type, tuple(tensor.shape))
+        for name, tensor in state.items()
+    }
+    kept = {}
+    for name, slot in slots.items():
+        item = stored[name]
+        if item.data_type == TensorProto.INT32 if name in state else item.tensor.nbytes > _KEPT_APART_BYTES:
+            kept[slot] = item.tensor
+    emptied = {*kept, *(place.slot for place in places.values())}
+    tensor_at = {slot: stored[name].tensor for name, slot in slots.items()}
+    for index, proto in enumerate(builder.slots):
+        if index in emptied:
+            tensors.strip(proto)
+        elif sidefiles.is_external(proto):
+            kept[index] = tensor_at[index] if index in tensor_at else builder.tensor(proto)
+    metadata = next((entry.value for entry in model.metadata_props if entry.key == METADATA_KEY), None)
+    program = Program(plan)
+    origin = OnnxOrigin(
+        model.SerializeToString(), program, places, kept, slots, tuple(findings), metadata, tolerance(plan, stored)
+    )
+    return origin.loaded(OnnxModule(program, state))
+
+
+def _refuse_missing(path: Path, missing: dict[str, str]) -> None:
+    if missing:
+        listed = "".join(f"\n  {what}" + (f", first in {where}" if where else "") for what, where in missing.items())
+        raise UnsupportedError(
+            f"{path} uses what jitkit cannot run in torch:{listed}\n"
+            "Export the model without these, or evaluate it as it is with --runtime onnxruntime.",
+            missing,
+        )

@@ -1,0 +1,195 @@
+"""Arithmetic on shapes, done with Python ints.
+
+ONNX computes shapes as tensors. Done so here, that would cost a kernel for each step, stall a GPU at every Reshape,
+and hide the batch axis from `torch.export`.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from onnx import TensorProto
+from torch import Tensor
+
+from jitkit_converters.onnx.graph import Graph, Node
+
+MAX_LENGTH = 64
+_TYPES = {TensorProto.INT64: torch.int64, TensorProto.INT32: torch.int32}
+
+Size = Any
+"""An int, a symbolic int or a bool, or a list of those."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The tensor that a Python value stands for."""
+
+    rank: int
+    dtype: torch.dtype = torch.int64
+
+
+def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Size:
+    return list(x.shape[start:end])
+
+
+def count(x: Tensor) -> Size:
+    return x.numel()
+
+
+def length(sizes: Size) -> Size:
+    return [len(sizes)]
+
+
+def pick(sizes: Size, index: Size) -> Size:
+    return [sizes[item] for item in index] if isinstance(index, list) else sizes[index]
+
+
+def cut(sizes: Size, starts: Size, ends: Size, axes: Size = None, steps: Size = None) -> Size:
+    step = steps[0] if steps else 1
+    return sizes[max(starts[0], -len(sizes)) : ends[0] : step]
+
+
+def cut_by_attributes(sizes: Size, *, starts: Size, ends: Size) -> Size:
+    return cut(sizes, starts, ends)
+
+
+def join(*parts: Size) -> Size:
+    return [size for part in parts for size in (part if isinstance(part, list) else [part])]
+
+
+def single(sizes: Size) -> Size:
+    (size,) = join(sizes)
+    return size
+
+
+def product(sizes: Size) -> Size:
+    return math.prod(sizes)
+
+
+def listed_product(sizes: Size) -> Size:
+    return [math.prod(sizes)]
+
+
+def same(sizes: Size) -> Size:
+    return sizes
+
+
+def repeated(sizes: Size, *, value: int) -> Size:
+    return [value] * sizes[0]
+
+
+def _divide(a: Size, b: Size) -> Size:
+    return a // b if (a >= 0) == (b > 0) else -(-a // b)
+
+
+_ELEMENTWISE: dict[str, Callable[..., Size]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": _divide,
+    "Mod": operator.mod,
+    "Neg": operator.neg,
+    "Abs": abs,
+    "Min": torch.sym_min,
+    "Max": torch.sym_max,
+    "Where": lambda condition, a, b: a if condition else b,
+}
+_COMPARISONS: dict[str, Callable[..., Size]] = {
+    "Equal": operator.eq,
+    "Less": operator.lt,
+    "Greater": operator.gt,
+    "Not": operator.not_,
+}
+
+
+def elementwise(*operands: Size, name: str) -> Size:
+    function = _ELEMENTWISE.get(name) or _COMPARISONS[name]
+    lengths = {len(operand) for operand in operands if isinstance(operand, list)}
+    if not lengths:
+        return function(*operands)
+    columns = [join(operand) for operand in operands]
+    size = max(lengths - {1}, default=1)
+    rows = zip(*(column * size if len(column) == 1 else column for column in columns), strict=True)
+    return [function(*row) for row in rows]
+
+
+def takes_tensor(node: Node) -> bool:
+    return node.step in (shape, count)
+
+
+def with_python_sizes(graph: Graph, constants: Mapping[str, Tensor]) -> tuple[Graph, dict[str, Kind]]:
+    """The graph with its shape arithmetic replaced, and the values that are now Python's."""
+    sizes: dict[str, Kind] = {}
+    kinds = {
+        name: Kind(tensor.ndim, tensor.dtype)
+        for name, tensor in constants.items()
+        if tensor.ndim <= 1 and tensor.numel() <= MAX_LENGTH and tensor.dtype in (*_TYPES.values(), torch.bool)
+    }
+    lengths: set[str] = set()
+
+    def rule(node: Node) -> list[Node]:
+        if node.domain or node.step or len(node.outputs) != 1 or not (found := _step(node, kinds, constants, lengths)):
+            return [node]
+        rewritten, kind = found
+        sizes[node.outputs[0]] = kinds[node.outputs[0]] = kind
+        if rewritten.step is length:
+            lengths.add(node.outputs[0])
+        return [rewritten]
+
+    return graph.rewrite(rule), sizes
+
+
+def _step(
+    node: Node, kinds: Mapping[str, Kind], constants: Mapping[str, Tensor], lengths: set[str]
+) -> tuple[Node, Kind] | None:
+    def using(step: Callable[..., Size], kind: Kind, inputs: int | None = None, **attributes: Any) -> tuple[Node, Kind]:
+        return replace(node, step=step, inputs=node.inputs[:inputs], attributes=attributes), kind
+
+    name, given, first = node.op_type, node.attributes, kinds.get(node.input(0))
+    if name == "Shape":
+        if first == Kind(1) and not given:
+            return using(length, Kind(1))
+        return using(shape, Kind(1), **given)
+    if name == "Size":
+        return using(count, Kind(0))
+    if first is None or not all(item in kinds for item in node.inputs if item):
+        return None
+    second = constants[node.inputs[1]].tolist() if node.input(1) in constants else None
+    axes = given.get("axes", second)
+    match name, first.rank:
+        case "Identity", _:
+            return using(same, first)
+        case "Cast", _ if given["to"] in _TYPES and first.dtype != torch.bool and node.inputs[0] not in constants:
+            return using(same, Kind(first.rank, _TYPES[given["to"]]))
+        case "Gather", 1:
+            return using(pick, replace(first, rank=kinds[node.inputs[1]].rank))
+        case "Slice", 1 if "starts" in given:
+            return using(cut_by_attributes, first, starts=given["starts"], ends=given["ends"])
+        case "Slice", 1:
+            return using(cut, first)
+        case "Concat", 1:
+            return using(join, first)
+        case "Unsqueeze", 0 if axes in ([0], [-1], 0):
+            return using(join, replace(first, rank=1), 1)
+        case "Squeeze", 1 if axes in ([0], [-1]):
+            return using(single, replace(first, rank=0), 1)
+        case "Reshape", _ if second in ([-1], [1]):
+            return using(join, replace(first, rank=1), 1)
+        case "Reshape", _ if second == []:
+            return using(single, replace(first, rank=0), 1)
+        case "ReduceProd", 1 if not given.get("noop_with_empty_axes"):
+            keep = given.get("keepdims", 1)
+            return using(listed_product if keep else product, replace(first, rank=keep), 1)
+        case "ConstantOfShape", 1 if (
+            node.inputs[0] in lengths and getattr(given.get("value"), "dtype", 0) == torch.int64
+        ):
+            return using(repeated, Kind(1), value=given["value"].item())
+    if (name in _ELEMENTWISE or name in _COMPARISONS) and not any(given.values()):
+        if name in ("Min", "Max") and len(node.inputs) != 2:
+            return None
+        dtype = torch.bool if name in _COMPARISONS else kinds[node.inputs[-1]].dtype
+        return using(elementwise, Kind(max(kinds[item].rank for item in node.inputs), dtype), name=name)
+    return None
