@@ -14,6 +14,8 @@ from jitkit_converters.onnx.ops import (  # noqa: F401
     indexing,
     linear,
     microsoft,
+    microsoft_attention,
+    microsoft_quantization,
     ml,
     normalization,
     pooling,
