@@ -46,7 +46,7 @@ class _Scope:
     """The attributes of the node that called this function."""
     caller: Node | None = None
     wanted: Mapping[str, str] = field(default_factory=dict)
-    """The names that the caller has for this function's outputs."""
+    """Names that are settled: the main graph's own, and those that a caller has for a function's outputs."""
     depth: int = 0
 
 
@@ -75,7 +75,13 @@ class Builder:
         opsets = protos.opsets(self._model)
         if opsets.get("", 1) > onnx.defs.onnx_opset_version():
             self.missing[f"opset {opsets['']} (the installed onnx knows up to {onnx.defs.onnx_opset_version()})"] = ""
-        return self._graph(self._model.graph, _Scope(ChainMap(), opsets))
+        graph = self._model.graph
+        names = [
+            *(item.name for item in (*graph.input, *graph.initializer)),
+            *(n for x in graph.node for n in x.output),
+        ]
+        self._taken.update(set(names))  # The main graph keeps its names, whatever a subgraph calls its own values.
+        return self._graph(graph, _Scope(ChainMap(), opsets), wanted={name: name for name in names})
 
     def tensor(self, slot: protos.Slot) -> Tensor:
         if isinstance(slot, TensorProto) and slot.data_type not in DTYPES:
@@ -85,9 +91,11 @@ class Builder:
             return sidefiles.load(self._path, slot)
         return tensors.decode(slot)
 
-    def _graph(self, proto: GraphProto, outer: _Scope, like: Sequence[str] = ()) -> Graph:
+    def _graph(
+        self, proto: GraphProto, outer: _Scope, like: Sequence[str] = (), wanted: Mapping[str, str] | None = None
+    ) -> Graph:
         declared = {value.name: value for value in (*proto.value_info, *proto.output, *proto.input)}
-        scope = replace(outer, values=outer.values.new_child(), declared=declared, wanted={})
+        scope = replace(outer, values=outer.values.new_child(), declared=declared, wanted=wanted or {})
         inputs = tuple(self._define(value.name, scope) for value in fed_inputs(proto))
         for name, other in zip(reversed(inputs), reversed(like), strict=False):
             self._types.note_like(name, other)
@@ -194,7 +202,7 @@ class Builder:
         else:
             tensor = self.tensor(source)
             data_type = source.data_type if isinstance(source, TensorProto) else TensorProto.FLOAT
-        unique = self._define(name, replace(scope, wanted={}) if scope.wanted else scope)
+        unique = self._define(name, replace(scope, wanted={}) if scope.caller else scope)
         self.stored[unique] = Stored(tensor, data_type, slot)
         self._types.declare_tensor(unique, data_type, tensor.shape)
         if slot is not None:

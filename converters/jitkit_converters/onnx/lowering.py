@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from onnx import TensorProto
 from torch import Tensor
 
 from jitkit_converters.onnx import acceptance, batch_literals, control, fusion, naming, quantized, sizes
@@ -28,6 +29,10 @@ _PLAIN_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bo
 
 def several(result: Any, count: int) -> tuple[Any, ...]:
     return result[:count] if isinstance(result, tuple) else (result,)
+
+
+def _as_float_cast(node: Node) -> Node:
+    return replace(node, attributes={"to": TensorProto.FLOAT})
 
 
 class Program:
@@ -70,7 +75,9 @@ class _Writer:
         self._needs_device = False
         self._statistics = own_statistics(plan)
         graph = (plan.graph if outputs is None else replace(plan.graph, outputs=tuple(outputs))).pruned()
-        self._strict = quantized.needing_integers(plan.graph)
+        self._carried = quantized.carried(plan.graph) if plan.roles.weights else set()
+        casts = self._carried & quantized.widening_casts(plan.graph)
+        graph = graph.rewrite(lambda node: [_as_float_cast(node) if node.outputs[0] in casts else node])
         if plan.fixed_batch:
             graph = batch_literals.with_free_batch(graph, self._constants, plan.fixed_batch)
         graph, self._sizes = sizes.with_python_sizes(fusion.fuse(graph, self._constants), self._constants)
@@ -138,7 +145,7 @@ class _Writer:
             yield f"num_results={len(node.outputs)}"
         if "training" in accepted and can_update(node, self._statistics):
             yield "training=self.training"
-        if "carry" in accepted and self._plan.roles.weights and node.outputs[0] not in self._strict:
+        if "carry" in accepted and node.outputs[0] in self._carried:
             yield "carry=True"
         if "device" in accepted:
             yield f"device={self._device()}"

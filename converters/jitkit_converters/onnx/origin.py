@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from jitkit_converters.hub import Finding, Loaded
 from jitkit_converters.onnx import edits, head, naming, protos, sidefiles, tensors
 from jitkit_converters.onnx.lowering import Program
 from jitkit_converters.onnx.ops.dtypes import DTYPES
+from jitkit_converters.onnx.protos import Site
 
 METADATA_KEY = "jitkit"
 _INLINE_LIMIT = protos.MAX_FILE_BYTES - 2**24
@@ -56,12 +57,12 @@ class OnnxOrigin:
         )
 
     def write(self, module: nn.Module, path: Path, metadata: str | None) -> list[Finding]:
-        model, findings = self.fill(module, path, metadata)
-        path.write_bytes(model.SerializeToString())
-        return findings
+        return self.write_edited(module, path, metadata, lambda model, sites: None)
 
-    def fill(self, module: nn.Module, path: Path, metadata: str | None) -> tuple[ModelProto, list[Finding]]:
-        """The model that is to be saved at `path`; its side file, if it has one, is written."""
+    def write_edited(
+        self, module: nn.Module, path: Path, metadata: str | None, edit: Callable[[ModelProto, list[Site]], None]
+    ) -> list[Finding]:
+        """`write`, with a last change to the model. `edit` also gets its nodes by their sites."""
         model = ModelProto.FromString(self.skeleton)
         slots, sites = protos.slots(model), protos.sites(model)
         values = {name: self._saved(module, name) for name in self.places}
@@ -72,7 +73,9 @@ class OnnxOrigin:
         findings.extend(self._part_aliases(model, sites, values))
         if metadata is not None:
             edits.set_metadata(model, METADATA_KEY, metadata)
-        return model, findings
+        edit(model, sites)
+        path.write_bytes(model.SerializeToString())
+        return findings
 
     def resize_head(self, module: nn.Module, tensors: Mapping[str, Tensor], old: int, new: int) -> Loaded:
         return head.resize(self, module, tensors, old, new).loaded(module)
@@ -103,7 +106,7 @@ class OnnxOrigin:
             raise _out_of_range(name, place)
         return stored
 
-    def _part_aliases(self, model: ModelProto, sites: list[Any], values: Mapping[str, Tensor]) -> Iterator[Finding]:
+    def _part_aliases(self, model: ModelProto, sites: list[Site], values: Mapping[str, Tensor]) -> Iterator[Finding]:
         aliases = self.program.plan.roles.aliases
         sources = {name: values.get(alias.source) for name, alias in aliases.items()}
         if all(
@@ -113,7 +116,7 @@ class OnnxOrigin:
             return
         edits.store_in_place_of(model, [(*sites[alias.site], values[name]) for name, alias in aliases.items()])
         yield Finding(
-            "merged-weights-parted",
+            "merged_weights_parted",
             f"{len(aliases)} Identity nodes that merged equal tensors are now tensors of their own, as these differ.",
         )
 
@@ -132,7 +135,7 @@ def _store(path: Path, contents: list[tuple[protos.Slot, Tensor]], other_bytes: 
     if outside:
         sidefiles.write(path.with_name(f"{path.name}.data"), outside)
     if outgrown:
-        return [Finding("side-file-added", "The model has outgrown 2 GiB, so its weights now lie in a side file.")]
+        return [Finding("side_file_added", "The model has outgrown 2 GiB, so its weights now lie in a side file.")]
     return []
 
 

@@ -85,34 +85,34 @@ def _findings(plan: Plan) -> Iterator[Finding]:
     roles, nodes, statistics = plan.roles, list(plan.graph.walk()), own_statistics(plan)
     if roles.aliases:
         yield Finding(
-            "merged-weights",
+            "merged_weights",
             f"The exporter merged {_some(reversed(list(roles.aliases)))} into other tensors of equal values. "
             "They train apart, and saving gives each a tensor of its own in place of its Identity node.",
         )
     if roles.shared:
-        yield Finding("shared-weights", f"Several nodes read {_some(roles.shared)}. Each stays one parameter.")
+        yield Finding("shared_weights", f"Several nodes read {_some(roles.shared)}. Each stays one parameter.")
     if roles.grids:
         yield Finding(
-            "quantized-weights",
+            "quantized_weights",
             f"{_some(roles.grids)} are quantized. They train as floats through the rounding and are saved as integers "
             "with the same scales, so a step smaller than a scale changes nothing by itself.",
         )
     if packed := [*roles.packed, *(node.inputs[1] for node in nodes if node.op_type == "MatMulNBits")]:
         yield Finding(
-            "untrainable-weights",
+            "untrainable_weights",
             f"{_some(packed)} are stored in a form that jitkit cannot train, and stay as they are. "
             "To tune them, start from the model before it was quantized.",
         )
     if plan.widened:
-        yield Finding("half-precision", "The weights have 16 bits. They train in float32 and are saved as they were.")
+        yield Finding("half_precision", "The weights have 16 bits. They train in float32 and are saved as they were.")
     if fixed := [node.label for node in nodes if _sets_mode(node)]:
         yield Finding(
-            "fixed-training-mode",
+            "fixed_training_mode",
             f"The file sets training_mode on {_some(fixed, quoted=False)}, which obeys that and not train() or eval().",
         )
     if stuck := [node.label for node in nodes if not can_update(node, statistics)]:
         yield Finding(
-            "fixed-statistics",
+            "fixed_statistics",
             f"The statistics of {_some(stuck, quoted=False)} are computed or shared, so training cannot update them "
             "and uses them as they are.",
         )

@@ -16,6 +16,9 @@ MAX_FILE_BYTES = 2**31 - 1
 Slot = TensorProto | AttributeProto
 """Where numbers are stored: a tensor, or an attribute that holds floats."""
 
+Site = tuple[GraphProto | FunctionProto, NodeProto]
+"""A node with the graph that it lies in."""
+
 _FIELD_TYPES = {
     "f": AttributeProto.FLOAT,
     "i": AttributeProto.INT,
@@ -71,8 +74,8 @@ def scopes(model: ModelProto) -> Iterator[GraphProto | FunctionProto]:
         waiting.extend(item.g for node in scope.node for item in node.attribute if item.HasField("g"))
 
 
-def sites(model: ModelProto) -> list[tuple[GraphProto | FunctionProto, NodeProto]]:
-    """Every node with its graph. A position in this list finds the same node in a copy of the model."""
+def sites(model: ModelProto) -> list[Site]:
+    """Every node. A position in this list finds the same node in a copy of the model."""
     return [(scope, node) for scope in scopes(model) for node in scope.node]
 
 

@@ -38,7 +38,7 @@ def publish(staged: Path, target: Path) -> None:
 
 
 def _publish_interim(staged: Path, target: Path, parts: dict[str, Path]) -> None:
-    passing = {name: f"{target.name}{_INTERIM}{secrets.token_hex(4)}" for name in parts}
+    passing = {name: f"{target.name}{_INTERIM}{secrets.token_hex(4)}-{name}" for name in parts}
     interim = staged.with_name(f"{staged.name}{_INTERIM}model")
     _rewrite(staged, interim, passing)
     _flush(interim)
@@ -59,14 +59,17 @@ def _own_side_files(target: Path) -> set[str]:
     except JitkitError:
         return set()
     beside = {name for name in names if isinstance(name, str) and name not in ("", "..") and Path(name).name == name}
+    # An interrupted save leaves the model on its passing name, and the side file that it was to replace.
+    beside |= {name.split(_INTERIM)[-1].partition("-")[2] for name in beside if _INTERIM in name} - {""}
     files = {name for name in beside - {target.name} if target.with_name(name).is_file()}
     return {name for name in files if not _used_by_others(name, target)}
 
 
 def _free_name(name: str, target: Path, old: set[str], *, single: bool) -> str:
     """The name for a side file: that of the one it replaces, or else one that overwrites nothing."""
-    if single and len(old) == 1 and _INTERIM not in min(old):
-        return min(old)
+    lasting = [item for item in old if _INTERIM not in item]
+    if single and len(lasting) == 1:
+        return lasting[0]
     stem, suffix = os.path.splitext(name)
     candidates = itertools.chain([name], (f"{stem}.{number}{suffix}" for number in itertools.count(2)))
     return next(item for item in candidates if item in old or not os.path.lexists(target.with_name(item)))

@@ -5,7 +5,7 @@ can carry a gradient.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -76,19 +76,45 @@ def round_to_grid(weight: Tensor, scale: Tensor, zero_point: Tensor, low: int, h
     return (exact.detach().round() + zero_point).clamp(low, high) + (exact - exact.detach())
 
 
-def needing_integers(graph: Graph) -> set[str]:
-    """The values that some reader needs in their declared type."""
+def carried(graph: Graph) -> set[str]:
+    """The integers that may travel as floats: those that no reader, however indirect, needs in their own type."""
     strict, sources = set(graph.outputs), defaultdict(list)
-    for node in graph.walk():
-        for source, target in (*control.arguments_of(node), *control.results_of(node)):
+    for source, target in _flows(graph):
+        if target is None:
+            strict.add(source)
+        else:
             sources[target].append(source)
+    values = {name for node in graph.walk() for name in (*node.inputs, *node.outputs)}
+    return values - reachable(strict, sources)
+
+
+def widening_casts(graph: Graph) -> set[str]:
+    """The results of casts from quantized values to int32, which leave the numbers as they are."""
+    whole, found = set(), set()
+    for node in graph.walk():
+        if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear") or node.op_type.startswith("QLinear"):
+            whole.update(node.outputs[:1])
+        elif node.op_type in _KEEPS_VALUES and node.inputs[0] in whole:
+            whole.update(node.outputs[:1] if node.op_type == "MaxPool" else node.outputs)
+        elif node.op_type == "Cast" and node.attributes["to"] == TensorProto.INT32 and node.inputs[0] in whole:
+            found.update(node.outputs)
+    return found
+
+
+def _flows(graph: Graph) -> Iterator[tuple[str, str | None]]:
+    """Each value with one that would be a float if it were, or with None if a reader does not take floats."""
+    sums = widening_casts(graph)
+    for node in graph.walk():
+        yield from (*control.arguments_of(node), *control.results_of(node))
+        computes = node.op_type in ("Add", "Sub", "Mul") and not sums.isdisjoint(node.inputs)
+        if computes or node.op_type in ("MatMulInteger", "ConvInteger"):
+            sums.update(node.outputs)
         for index, name in enumerate(() if node.bodies else node.inputs):
-            if node.op_type == "Concat" or (index == 0 and node.op_type in _KEEPS_VALUES):
-                for output in node.outputs:
-                    sources[output].append(name)
+            widens = node.op_type == "Cast" and not sums.isdisjoint(node.outputs)
+            if computes or widens or node.op_type == "Concat" or (index == 0 and node.op_type in _KEEPS_VALUES):
+                yield from ((name, output) for output in node.outputs)
             elif not (index in operands(node) or _ignores_type(node)):
-                strict.add(name)
-    return reachable(strict, sources)
+                yield name, None
 
 
 def _ignores_type(node: Node) -> bool:

@@ -65,7 +65,8 @@ def roles_of(graph: Graph, tensors: Mapping[str, Tensor], takes_images: bool) ->
     analysis = _Analysis(graph, tensors, takes_images)
     aliases, uses = analysis.aliases, analysis.uses
     candidates = {**tensors, **{name: tensors[alias.source] for name, alias in aliases.items()}}
-    strict = quantized.needing_integers(graph)
+    is_quantized = any(quantized.operands(node) for node in graph.walk())
+    carried = quantized.carried(graph)
     finder = quantized.Grids(graph, tensors)
     weights, statistics, grids, packed = [], [], {}, []
     for name, tensor in candidates.items():
@@ -74,7 +75,12 @@ def roles_of(graph: Graph, tensors: Mapping[str, Tensor], takes_images: bool) ->
         elif _is_float(tensor):
             if _is_weight(name, tensor, uses[name]):
                 weights.append(name)
-        elif uses[name] and tensor.dtype in quantized.INTEGERS and name not in strict:
+        elif (
+            uses[name]
+            and tensor.dtype in quantized.INTEGERS
+            and name in carried
+            and (is_quantized or tensor.itemsize == 1)
+        ):
             grid = finder.of(name)
             if _is_weight(name, grid.to_floats(tensor), uses[name]):
                 weights.append(name)
