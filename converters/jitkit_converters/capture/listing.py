@@ -1,0 +1,186 @@
+"""A capture as one graph for both modes, without the exporter's bookkeeping. See `nodes` for its form."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.utils import _pytree as pytree
+
+from jitkit_converters.capture import modes, nodes
+from jitkit_converters.capture.names import identifiers, unused
+from jitkit_converters.capture.program import Capture, CaptureError, export
+from jitkit_converters.hub import Finding
+
+aten = torch.ops.aten
+_ASSERTIONS = {"_assert_tensor_metadata", "_assert_scalar", "_assert_async"}
+_ASSERTIONS |= {"sym_constrain_range", "sym_constrain_range_for_size"}
+
+
+@dataclass(frozen=True)
+class Listing:
+    graph: Graph
+    state: dict[str, Tensor]
+    """The module's state dict, with its parameters as such."""
+    constants: dict[str, Tensor]
+    """The other tensors that the graph reads."""
+    findings: tuple[Finding, ...]
+
+
+def listing(capture: Capture) -> Listing:
+    state = dict(capture.module.state_dict(keep_vars=True))
+    state = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
+    constants: dict[str, Tensor] = {}
+    graph = _Copier(capture, state, constants).copy(capture.program)
+    findings: list[Finding] = []
+    try:
+        training = _Copier(capture, state, constants).copy(export(capture.module, capture.example, training=True))
+    except CaptureError as error:
+        modes.follow_flags(graph)
+        message = f"Only dropout and BatchNorm follow train() in the new file, because in training mode {error}"
+        findings.append(Finding("training_code_lost", message))
+    else:
+        graph, findings = modes.merge(graph, training)
+    nodes.remove_unused(graph)
+    used = {node.target for node in graph.find_nodes(op="get_attr")}
+    return Listing(graph, state, {name: each for name, each in constants.items() if name in used}, tuple(findings))
+
+
+class _Copier:
+    """Copies an exported program into a listing's form."""
+
+    def __init__(self, capture: Capture, state: dict[str, Tensor], constants: dict[str, Tensor]) -> None:
+        self._example = capture.example
+        self._modules = {name for name, _ in capture.module.named_modules(remove_duplicate=False)}
+        self._state = state
+        self._constants = constants
+        self._graph = Graph()
+        self._stored: dict[str, Node] = {}
+
+    def copy(self, program: ExportedProgram) -> Graph:
+        leaves = iter(self._inputs())
+        arguments = []
+        placeholders = program.graph.find_nodes(op="placeholder")
+        for spec, placeholder in zip(program.graph_signature.input_specs, placeholders, strict=True):
+            node = next(leaves) if spec.target is None else self._read(spec.target, program)
+            node.meta["val"] = nodes.value(placeholder)
+            arguments.append(node)
+        results = self._inline(program.graph_module, arguments, (), ())
+        self._graph.output(program.call_spec.out_spec.unflatten(list(results)))
+        nodes.remove_unused(self._graph)
+        return self._graph
+
+    def _inputs(self) -> list[Node]:
+        leaves = []
+        for name, given in zip(identifiers(self._example.names), self._example.inputs, strict=True):
+            placeholder = self._graph.placeholder(name)
+            placeholder.meta["val"] = given
+            for path, _ in pytree.tree_flatten_with_path(given)[0]:
+                node = placeholder
+                for step in path:
+                    key = step.key if isinstance(step, pytree.MappingKey) else getattr(step, "idx", None)
+                    if key is None:
+                        raise CaptureError("its inputs must be tensors or integers, or tuples, lists or dicts of them.")
+                    node = self._graph.call_function(operator.getitem, (node, key))
+                leaves.append(node)
+        return leaves
+
+    def _read(self, name: str, program: ExportedProgram) -> Node:
+        if name not in self._state:
+            name = self._constant(name, program.constants.get(name, program.state_dict.get(name)))
+        if name not in self._stored:
+            self._stored[name] = self._graph.create_node("get_attr", name, name="stored")
+        return self._stored[name]
+
+    def _constant(self, name: str, tensor: Any) -> str:
+        if not isinstance(tensor, Tensor):
+            raise CaptureError(f"it holds {name}, an object that is no tensor.")
+        if name.rpartition(".")[2].startswith("lifted_tensor"):
+            # Each capture numbers these afresh, so only the values tell which are the same.
+            for known, other in self._constants.items():
+                if known.startswith("constant") and other.dtype == tensor.dtype and torch.equal(other, tensor):
+                    return known
+            name = unused("constant", {*self._constants, *self._state, *self._modules})
+        self._constants[name] = tensor.detach()
+        return name
+
+    def _inline(self, source: GraphModule, arguments: Any, conditions: nodes.Conditions, frames: Any) -> Any:
+        copies: dict[Node, Any] = dict(zip(source.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in source.graph.nodes:
+            if node.op == "get_attr":
+                copies[node] = getattr(source, node.target)
+            elif node.op == "call_function":
+                args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+                meta = {"val": nodes.value(node), "conditions": conditions, "frames": self._frames(node) or frames}
+                if conditions:
+                    meta["frames"] = frames
+                copies[node] = self._call(node.target, args, dict(kwargs), meta)
+        return map_arg(source.graph.output_node().args[0], copies.__getitem__)
+
+    def _frames(self, node: Node) -> tuple[tuple[str, str], ...]:
+        found: list[tuple[str, str]] = []
+        for key, (name, _) in node.meta.get("nn_module_stack", {}).items():
+            if name and name in self._modules and (not found or name.startswith(found[-1][1] + ".")):
+                found.append((key, name))
+        return tuple(found)
+
+    def _call(self, target: Any, args: Any, kwargs: dict[str, Any], meta: dict[str, Any]) -> Any:
+        if isinstance(target, HigherOrderOperator):
+            return self._nested(target.name(), args, meta)
+        if target is operator.getitem and not isinstance(args[0], Node):
+            return args[0][args[1]]
+        if not isinstance(target, OpOverload):
+            return self._add(target, args, kwargs, meta)
+        kwargs = nodes.by_keyword(target, args, kwargs)
+        if target._opname in _ASSERTIONS:
+            return None
+        if _changes_nothing(target, kwargs):
+            return kwargs["self"]
+        if target is aten.lift_fresh_copy.default:
+            return self._call(aten.clone.default, args, {}, meta)
+        return self._add(aten.detach.default if target is aten.detach_.default else target, (), kwargs, meta)
+
+    def _nested(self, name: str, args: Any, meta: dict[str, Any]) -> Any:
+        conditions, frames = meta["conditions"], meta["frames"]
+        if name == "cond":
+            condition, *branches, operands = args
+            results = [
+                self._inline(branch, operands, (*conditions, (condition, truth)), frames)
+                for branch, truth in zip(branches, (True, False), strict=True)
+            ]
+            return [
+                self._add(nodes.choose, (condition, a, b), {}, meta | {"val": val})
+                for a, b, val in zip(*results, meta["val"], strict=True)
+            ]
+        if name == "wrap_with_set_grad_enabled":
+            enabled, body, *operands = args
+            results = self._inline(body, operands, conditions, frames)
+            return [each if enabled else self._detached(each, meta) for each in results]
+        if name == "wrap_with_autocast" and not args[2]:
+            return self._inline(args[4], args[5:], conditions, frames)
+        raise CaptureError(f"it uses {name}, which only .pt2 and .onnx files may hold. Convert it to one of those.")
+
+    def _detached(self, node: Any, meta: dict[str, Any]) -> Any:
+        if not isinstance(node, Node) or not isinstance(nodes.value(node), Tensor):
+            return node
+        return self._add(aten.detach.default, (), {"self": node}, meta | {"val": nodes.value(node)})
+
+    def _add(self, target: Any, args: Any, kwargs: dict[str, Any], meta: dict[str, Any]) -> Node:
+        node = self._graph.call_function(target, tuple(args), kwargs)
+        node.meta.update(meta)
+        return node
+
+
+def _changes_nothing(op: OpOverload, arguments: dict[str, Any]) -> bool:
+    if op is aten.slice.Tensor:
+        start, end, step = arguments["start"], arguments["end"], arguments["step"]
+        return start in (0, None) and (end is None or (isinstance(end, int) and end >= nodes.END)) and step == 1
+    if op is aten.to.dtype:
+        return bool(nodes.value(arguments["self"]).dtype == arguments["dtype"]) and not arguments["copy"]
+    return op is aten.alias.default

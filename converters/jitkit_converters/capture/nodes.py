@@ -1,0 +1,84 @@
+"""The vocabulary of a listing: a `torch.fx.Graph` that is made to be printed as code, not to be run.
+
+An operator's node has every argument as a keyword, defaults included. A `get_attr` node names a stored tensor, or
+the flag `training`. A branch is not nested: each of its nodes carries its conditions, and `choose` joins the results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+Conditions = tuple[tuple[Node, bool], ...]
+TRAINING = "training"
+END = 2**62
+"""A slice that ends here or later has no end."""
+
+
+def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
+    return if_true if condition else if_false
+
+
+def conditions(node: Node) -> Conditions:
+    """The values that must be true or false for `node` to run, outermost first."""
+    return tuple(node.meta.get("conditions", ()))
+
+
+def frames(node: Node) -> tuple[tuple[str, str], ...]:
+    """The submodule calls within which `node` runs, outermost first: a key for the call, and the module's name."""
+    return tuple(node.meta.get("frames", ()))
+
+
+def value(node: Node) -> Any:
+    """A stand-in for the result, with its dtype and symbolic shape."""
+    return node.meta.get("val")
+
+
+def is_training_flag(item: Any) -> bool:
+    return isinstance(item, Node) and item.op == "get_attr" and item.target == TRAINING
+
+
+def operator_name(node: Any) -> str:
+    """Such as `conv2d` for a node of an aten operator, and empty for anything else."""
+    target = getattr(node, "target", None)
+    return target._opname if isinstance(target, OpOverload) and target.namespace == "aten" else ""
+
+
+def mutates(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def by_keyword(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        argument.name: args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
+        for index, argument in enumerate(op._schema.arguments)
+    }
+
+
+def is_default(argument: torch.Argument, item: Any) -> bool:
+    if not argument.has_default_value() or isinstance(item, Node):
+        return False
+    return bool((list(item) if isinstance(item, tuple | list) else item) == argument.default_value)
+
+
+def remove_unused(graph: Graph) -> None:
+    """Remove nodes whose results go nowhere, keeping those that change a tensor or decide a branch."""
+    deciding: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op in ("placeholder", "output") or node.users or mutates(node) or node in deciding:
+            deciding.update(condition for condition, _ in conditions(node))
+        else:
+            graph.erase_node(node)
+
+
+def branch_lines(previous: Conditions, current: Conditions) -> Iterator[tuple[int, Node | None, bool]]:
+    """The `if` lines that lead from one statement's conditions to the next's: depth, condition (None: else), truth."""
+    shared = next((i for i, (a, b) in enumerate(zip(previous, current, strict=False)) if a != b), len(previous))
+    for depth in range(shared, len(current)):
+        condition, truth = current[depth]
+        is_else = depth == shared and previous[depth : depth + 1] == ((condition, True),)
+        yield depth, None if is_else else condition, truth

@@ -1,0 +1,140 @@
+"""A new ONNX file from any module, through torch's exporter."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+from onnx_ir.passes import common as passes
+from torch.utils import _pytree as pytree
+
+from jitkit_converters.capture.names import unused
+from jitkit_converters.capture.program import Capture, CaptureError, first_line, quiet
+from jitkit_converters.hub import Finding
+from jitkit_converters.onnx.fresh.opsets import EXPORTED, lower
+from jitkit_converters.onnx.fresh.translations import TRANSLATIONS
+
+_LARGEST_INLINE = 2**31 - 2**26  # Protobuf's limit, less room for the graph.
+
+
+def write(capture: Capture, path: Path, metadata: str | None, opset: int | None = None) -> list[Finding]:
+    opset = opset or EXPORTED
+    with quiet():
+        model = _translate(capture, max(opset, EXPORTED))
+        _tidy_around_weights(model, capture.program.state_dict)
+        lower(model, opset)
+        _name_interface(model, capture)
+    # The exporter's notes hold stack traces, with paths of this machine.
+    passes.ClearMetadataAndDocStringPass()(model)
+    for value in _values(model):
+        value.metadata_props.clear()
+    model.metadata_props.clear()
+    if metadata is not None:
+        model.metadata_props["jitkit"] = metadata
+    model.producer_name, model.producer_version = "jitkit", None
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    save_checked(model, path)
+    return []
+
+
+def save_checked(model: ir.Model, path: Path) -> None:
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if size > _LARGEST_INLINE else None)
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise CaptureError(f"the result does not pass ONNX's checker: {first_line(error)}") from error
+
+
+def _translate(capture: Capture, opset: int) -> ir.Model:
+    try:
+        program = torch.onnx.export(
+            capture.program,
+            dynamo=True,
+            opset_version=opset,
+            optimize=False,
+            verbose=False,
+            custom_translation_table=TRANSLATIONS,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        missing = re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", str(cause))
+        reason = f"ONNX has no counterpart of {missing[1]}" if missing else f"torch's exporter: {first_line(cause)}"
+        raise CaptureError(f"{reason}. Convert it to .pt2, .pt or .py instead.") from error
+    assert program is not None
+    if program.model.opset_imports[""] != opset:
+        raise CaptureError(f"torch's exporter cannot write it in opset {opset}. Leave out --opset.")
+    return program.model
+
+
+def _tidy_around_weights(model: ir.Model, names: Iterable[str]) -> None:
+    """Optimize with the weights posing as inputs, so that none is folded, fused, merged or renamed."""
+    graph = model.graph
+    inputs = list(graph.inputs)
+    weights = [graph.initializers.pop(name) for name in names if name in graph.initializers]
+    tensors = [weight.const_value for weight in weights]
+    for weight in weights:
+        weight.const_value = None
+    graph.inputs.extend(weights)
+    onnxscript.optimizer.optimize(model)
+    del graph.inputs[len(inputs) :]
+    for weight, tensor in zip(weights, tensors, strict=True):
+        weight.const_value = tensor
+        if weight.uses():
+            graph.register_initializer(weight)
+
+
+def _values(model: ir.Model) -> list[ir.Value]:
+    return [
+        value
+        for graph in model.graphs()
+        for value in (*graph.inputs, *graph.initializers.values(), *(each for node in graph for each in node.outputs))
+    ]
+
+
+def _name_interface(model: ir.Model, capture: Capture) -> None:
+    graph, example = model.graph, capture.example
+    inputs = _leaf_names(dict(zip(example.names, example.inputs, strict=True)), "")
+    results = capture.program.graph.output_node().args[0]
+    outputs = _leaf_names(capture.program.call_spec.out_spec.unflatten(results), "output")
+    if len(example.output_names) == len(outputs):
+        outputs = list(example.output_names)
+    if len(inputs) != len(graph.inputs) or len(outputs) != len(graph.outputs):
+        raise CaptureError("it takes or returns something that is neither a tensor nor a number.")
+    values = _values(model)
+    interface = [*graph.inputs, *graph.outputs]
+    others = {value.name: value for value in values if value not in interface}
+    taken = {str(name) for name in capture.program.state_dict}
+    for value, name in zip(interface, inputs + outputs, strict=True):
+        value.name = unused(name, taken)
+        taken.add(value.name)
+        if value.name in others:
+            others[value.name].name = unused(value.name, {*taken, *map(str, others)})
+    axes = capture.axis_names()
+    for value in values:
+        if value.shape is not None:
+            value.shape = ir.Shape([_renamed(size, axes) for size in value.shape])
+
+
+def _renamed(size: int | ir.SymbolicDim, axes: dict[str, str]) -> int | str | None:
+    if isinstance(size, int) or size.value is None:
+        return size if isinstance(size, int) else None
+    return re.sub(r"\bs\d+\b", lambda symbol: axes.get(symbol[0], symbol[0]), size.value)
+
+
+def _leaf_names(tree: Any, stem: str) -> list[str]:
+    """Dict keys and positions, joined; `stem` leads where no key does."""
+    names = []
+    for path, leaf in pytree.tree_flatten_with_path(tree)[0]:
+        steps = [str(step.key if isinstance(step, pytree.MappingKey) else getattr(step, "idx", "")) for step in path]
+        if leaf is not None:
+            names.append("_".join(steps if path and isinstance(path[0], pytree.MappingKey) else [stem, *steps]))
+    return names

@@ -1,0 +1,42 @@
+"""A new .pt2 file from any module."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_map_only
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from jitkit_converters.capture.program import Capture, CaptureError, first_line, quiet
+from jitkit_converters.hub import Finding
+
+
+def write(capture: Capture, path: Path, metadata: str | None) -> list[Finding]:
+    program = copy.copy(capture.program)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            for key in ("stack_trace", "from_node"):  # These hold paths of this machine.
+                node.meta.pop(key, None)
+    # The tracer's own assumptions about sizes, such as a batch above one, would make the loader refuse good input.
+    # The caller checks the file at the sizes where they fail.
+    program._guards_code = []
+    free = capture.axis_names()
+    program._range_constraints = {
+        symbol: ValueRanges(min(bounds.lower, 2), int_oo) if str(symbol) in free else bounds
+        for symbol, bounds in program.range_constraints.items()
+    }
+    # The caller's example may be private data; the loader needs only its shapes.
+    program.example_inputs = tree_map_only(Tensor, torch.zeros_like, program.example_inputs)
+    with quiet(), path.open("wb") as file:
+        try:
+            torch.export.save(program, file, extra_files={} if metadata is None else {"jitkit.json": metadata})
+        except OSError:
+            raise
+        except Exception as error:  # The serializer's errors share no base class.
+            raise CaptureError(f"torch.export cannot save it: {first_line(error.__cause__ or error)}") from error
+    return []

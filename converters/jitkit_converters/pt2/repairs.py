@@ -1,0 +1,89 @@
+"""What an export fixed and jitkit frees again: the mode, and the size of the last layer."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterator
+from typing import Any
+
+Json = dict[str, Any]
+
+SHAPED = {"view": "size", "reshape": "shape", "_unsafe_view": "size", "expand": "size"}
+"""Operators that are given the whole shape of their result, and the name of that argument."""
+
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout")
+_NORMS = ("batch_norm", "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional")
+_FLAGS = {
+    **dict.fromkeys((*_DROPOUTS, "lstm", "gru", "rnn_tanh", "rnn_relu"), "train"),
+    **dict.fromkeys((*_NORMS, "rrelu"), "training"),
+    "instance_norm": "use_input_stats",
+}
+
+
+def operator_name(node: Json) -> str:
+    parts = node["target"].split(".")
+    return parts[3] if len(parts) == 5 and parts[2] == "aten" else ""
+
+
+def arguments(node: Json) -> dict[str, Json]:
+    return {each["name"]: each["arg"] for each in node["inputs"]}
+
+
+def all_nodes(graph: Json) -> Iterator[Json]:
+    for node in graph["nodes"]:
+        yield node
+        for each in node["inputs"]:
+            if "as_graph" in each["arg"]:
+                yield from all_nodes(each["arg"]["as_graph"]["graph"])
+
+
+def mode_flag(node: Json) -> str | None:
+    """The argument that held the module's mode at export."""
+    name = operator_name(node).rstrip("_")
+    # Without stored statistics, a norm uses those of its input in either mode.
+    if "norm" in name and "as_tensor" not in arguments(node).get("running_mean", {}):
+        return None
+    return _FLAGS.get(name)
+
+
+def in_eval_mode(program: Json) -> Json | None:
+    """The program with its mode turned off, or None if it was exported so."""
+    if not any(_switched_on(program)):
+        return None
+    program = copy.deepcopy(program)
+    for argument in list(_switched_on(program)):
+        argument.update({"as_bool": False} if "as_bool" in argument else {"as_float": 0.0})
+    return program
+
+
+def _switched_on(program: Json) -> Iterator[Json]:
+    for node in all_nodes(program["graph_module"]["graph"]):
+        argument = arguments(node).get(mode_flag(node) or "dropout_p", {})
+        if argument.get("as_bool") or argument.get("as_float"):
+            yield argument
+
+
+def with_other_width(program: Json, head: Collection[str], old: int, new: int) -> Json:
+    """The program with `new` for `old` in the shapes that are computed from the tensors named in `head`."""
+    program = copy.deepcopy(program)
+    specs = [spec["parameter"] for spec in program["graph_module"]["signature"]["input_specs"] if "parameter" in spec]
+    after = {spec["arg"]["name"] for spec in specs if spec["parameter_name"] in head}
+    for node in program["graph_module"]["graph"]["nodes"]:
+        if after.isdisjoint(value_names(node["inputs"])):
+            continue
+        after.update(value_names(node["outputs"]))
+        shape = arguments(node).get(SHAPED.get(operator_name(node), ""), {})
+        sizes = shape.get("as_ints") or [size.get("as_int") for size in shape.get("as_sym_ints", ())]
+        if old in sizes[1:]:
+            index = sizes.index(old, 1)
+            next(iter(shape.values()))[index] = new if "as_ints" in shape else {"as_int": new}
+    return program
+
+
+def value_names(item: Any) -> Iterator[str]:
+    """The tensors that a node's inputs or outputs name."""
+    if isinstance(item, dict) and set(item) == {"name"}:
+        yield item["name"]
+    elif isinstance(item, dict | list):
+        for each in item.values() if isinstance(item, dict) else item:
+            yield from value_names(each)

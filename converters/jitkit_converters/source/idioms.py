@@ -1,0 +1,106 @@
+"""Undoing what tracers make of everyday code, so that a listing reads as it was once written."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from jitkit_converters.capture import nodes
+from jitkit_converters.capture.listing import Listing
+
+aten = torch.ops.aten
+_ARITHMETIC = ("add", "sub", "mul", "div")
+
+
+def simplify(code: Listing) -> None:
+    for rewrite in (_out_of_place, _linear, _convolution, _mark_zero_state):
+        for node in list(code.graph.nodes):
+            rewrite(node)
+    for node in list(code.graph.nodes):
+        _without_copy_of_constant(node, code.constants)
+        _with_number(node, code.constants)
+    nodes.remove_unused(code.graph)
+
+
+def _become(node: Node, op: OpOverload, *args: Any) -> None:
+    node.target, node.kwargs = op, nodes.by_keyword(op, args, {})
+
+
+def _out_of_place(node: Node) -> None:
+    """`x.add_(y)` is `x + y` where nothing else sees `x`."""
+    name, x = nodes.operator_name(node), node.kwargs.get("self")
+    if not (name.endswith("_") and name[:-1] in _ARITHMETIC and isinstance(x, Node) and len(x.users) == 1):
+        return
+    other = node.kwargs["other"]
+    widens = isinstance(other, Node) and getattr(nodes.value(other), "dtype", None) != nodes.value(x).dtype
+    if isinstance(node.target, OpOverload) and _is_fresh(x) and not widens:
+        node.target = getattr(getattr(aten, name[:-1]), node.target._overloadname)
+
+
+def _is_fresh(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload) or "dropout" in nodes.operator_name(node):
+        return False
+    return all(result.alias_info is None for result in node.target._schema.returns)
+
+
+def _linear(node: Node) -> None:
+    given: Any = node.kwargs
+    if node.target is aten.addmm.default and given["alpha"] == given["beta"] == 1:
+        if nodes.operator_name(given["mat2"]) == "t" and nodes.value(given["self"]).dim() == 1:
+            _become(node, aten.linear.default, given["mat1"], given["mat2"].kwargs["self"], given["self"])
+
+
+def _convolution(node: Node) -> None:
+    given: Any = node.kwargs
+    if nodes.operator_name(node) not in ("convolution", "_convolution"):
+        return
+    rank = nodes.value(given["weight"]).dim() - 2
+    common = [given[name] for name in ("input", "weight", "bias", "stride", "padding")]
+    if given["transposed"]:
+        op = getattr(aten, f"conv_transpose{rank}d")
+        op = op.default if rank == 1 else op.input
+        _become(node, op, *common, given["output_padding"], given["groups"], given["dilation"])
+    else:
+        _become(node, getattr(aten, f"conv{rank}d").default, *common, given["dilation"], given["groups"])
+
+
+def _mark_zero_state(node: Node) -> None:
+    """Marks a recurrent layer that starts from zeros, which `nn.LSTM` and its kin make by themselves."""
+    state = node.kwargs.get("hx")
+    states = state if isinstance(state, list | tuple) else [state]
+    if all(nodes.operator_name(each) == "zeros" and list(each.users) == [node] for each in states):
+        node.meta["zero_state"] = True
+
+
+def _without_copy_of_constant(node: Node, constants: dict[str, Tensor]) -> None:
+    source = node.kwargs.get("self")
+    if nodes.operator_name(node) in ("clone", "detach") and isinstance(source, Node) and source.target in constants:
+        if all(_is_fresh(user) or (nodes.operator_name(user) == "detach" and _only_read(user)) for user in node.users):
+            node.replace_all_uses_with(source)
+
+
+def _only_read(node: Node) -> bool:
+    return all(map(_is_fresh, node.users))
+
+
+def _with_number(node: Node, constants: dict[str, Tensor]) -> None:
+    """A trace stores the 2 of `x * 2` as a tensor."""
+    x, other = node.kwargs.get("self"), node.kwargs.get("other")
+    if nodes.operator_name(node).rstrip("_") in _ARITHMETIC and isinstance(x, Node) and isinstance(other, Node):
+        number = constants.get(other.target) if isinstance(other.target, str) and other.op == "get_attr" else None
+        if number is not None and number.dim() == 0 and nodes.value(x).dim() and nodes.value(x).is_floating_point():
+            node.update_kwarg("other", shortest(number))
+
+
+def shortest(number: Tensor) -> Any:
+    """The number with the fewest digits that gives the same element: 0.1, not 0.10000000149011612."""
+    exact = number.item()
+    if isinstance(exact, float):
+        for digits in range(1, 10):
+            if torch.tensor(short := float(f"{exact:.{digits}g}"), dtype=number.dtype).item() == exact:
+                return short
+    return exact

@@ -1,0 +1,172 @@
+"""One call of a module as the text of a method: short statements, and few names."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from jitkit_converters.capture import nodes
+from jitkit_converters.capture.names import identifier, unused
+from jitkit_converters.source.layers import call_layer
+from jitkit_converters.source.scopes import Call
+from jitkit_converters.source.spelling import ATOM, CHOICE, Expression, Speller
+from jitkit_converters.source.tree import Part, held_by
+
+# Until variables have names, a value stands as its number and the precedence that its place needs.
+# String literals cannot be mistaken for that: they never hold a control character.
+_MARK = re.compile(r"\x01(\d+),(\d)\x02")
+_LONGEST_EXPRESSION = 72
+_LONGEST_UNPACKING = 6
+
+Reach = Callable[[Part, Part, str | None], str]
+"""The expression that leads from a module to one below it, or to that one's tensor with the given name."""
+
+
+@dataclass
+class _Statement:
+    results: list[int | None]
+    pattern: str
+    """How the results stand left of the `=`, with a `{}` for each."""
+    expression: Expression
+    conditions: tuple[tuple[Node, bool], ...]
+    hint: str = "out"
+    reads: list[int] = field(default_factory=list)
+
+
+def method_lines(call: Call, reach: Reach, method_of: dict[Call, str]) -> list[str]:
+    """The parameters in brackets, and then the body."""
+    return _Method(call, reach, method_of).lines()
+
+
+class _Method:
+    def __init__(self, call: Call, reach: Reach, method_of: dict[Call, str]) -> None:
+        self._call, self._reach, self._method_of = call, reach, method_of
+        self._numbers: dict[Node, int] = {node: index for index, node in enumerate(call.inputs)}
+        self._speller = Speller(self._refer, self._device)
+        self._unpacked: set[Node] = set()
+        self._current: list[Node] = []
+
+    def lines(self) -> list[str]:
+        statements = [self._statement(step) for step in self._call.steps if step not in self._unpacked]
+        outputs = self._call.outputs
+        result = self._speller.text(outputs) if outputs != () else "None"
+        result = result[1:-1] if isinstance(outputs, tuple) and len(outputs) > 1 else result
+        statements = self._joined([*statements, _Statement([], "", Expression(result), ())])
+        return self._named(statements)
+
+    def _number(self, node: Node) -> int:
+        return self._numbers.setdefault(node, len(self._numbers))
+
+    def _refer(self, node: Node, precedence: int) -> str:
+        if nodes.is_training_flag(node):
+            return "self.training"
+        if (held := held_by(node)) and node not in self._numbers:
+            return self._reach(self._call.part, held.owner, held.name)
+        return f"\x01{self._number(node)},{precedence}\x02"
+
+    def _device(self) -> str:
+        near = [*self._current, *self._call.inputs]
+        tensor = next((node for node in near if isinstance(nodes.value(node), Tensor)), None)
+        if tensor is not None:
+            return f"{self._refer(tensor, ATOM)}.device"
+        held = next((held for part in self._call.part.walk() for held in part.tensors.values()), None)
+        return f"{self._reach(self._call.part, held.owner, held.name)}.device" if held else "None"
+
+    def _statement(self, step: Node | Call) -> _Statement:
+        skipped = len(self._call.conditions)
+        if isinstance(step, Call):
+            method = "" if self._method_of[step] == "forward" else f".{self._method_of[step]}"
+            expression = self._invoke(step.part, method, step.inputs)
+            results = [step.outputs] if isinstance(step.outputs, Node) else step.outputs
+            pattern = ", ".join(["{}"] * len(results))
+            return _Statement(list(map(self._number, results)), pattern, expression, step.conditions[skipped:])
+        self._current = step.all_input_nodes
+        is_layer = step.target is call_layer
+        expression = self._invoke(step.meta["layer"], "", step.args) if is_layer else self._speller.spell(step)
+        numbers, pattern = self._results(step)
+        hint = step.meta.get("label") or ("out" if isinstance(nodes.value(step), Tensor | tuple | list) else "size")
+        return _Statement(numbers, pattern, expression, nodes.conditions(step)[skipped:], hint)
+
+    def _invoke(self, part: Part, method: str, inputs: Any) -> Expression:
+        arguments = ", ".join(map(self._speller.text, inputs))
+        return Expression(f"{self._reach(self._call.part, part, None)}{method}({arguments})")
+
+    def _results(self, node: Node) -> tuple[list[int | None], str]:
+        value = nodes.value(node)
+        picked = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+        is_lstm = node.meta.get("operator") is torch.ops.aten.lstm.input
+        if isinstance(value, tuple | list) and 1 < len(value) <= _LONGEST_UNPACKING and len(picked) == len(node.users):
+            self._unpacked.update(picked.values())
+            numbers = [self._number(picked[i]) if i in picked else None for i in range(len(value))]
+            if is_lstm:
+                return (numbers, "{}, ({}, {})") if picked.keys() - {0} else (numbers[:2], "{}, {}")
+            return numbers, ", ".join(["{}"] * len(value))
+        return ([self._number(node)], "{}") if node.users or not nodes.mutates(node) else ([], "")
+
+    def _joined(self, statements: list[_Statement]) -> list[_Statement]:
+        """Puts a value that is used once into its user, where that leaves the order of evaluation as it was."""
+        uses = Counter(int(mark[1]) for each in statements for mark in _MARK.finditer(each.expression.text))
+        uses.update(2 * [self._number(test) for each in statements for test, _ in each.conditions])
+        joined: list[_Statement] = []
+        for statement in statements:
+            text = statement.expression.text
+            for mark in reversed(list(_MARK.finditer(text))):
+                last = joined[-1] if joined else None
+                if last is None or last.results != [int(mark[1])] or uses[int(mark[1])] > 1:
+                    continue
+                inner = last.expression
+                filling = inner.text if inner.precedence >= int(mark[2]) else f"({inner.text})"
+                longer = text[: mark.start()] + filling + text[mark.end() :]
+                short = len(_MARK.sub("x", longer)) <= _LONGEST_EXPRESSION or mark[0] == text or last.hint != "out"
+                if short and last.conditions == statement.conditions and statement.expression.precedence != CHOICE:
+                    text = longer
+                    joined.pop()
+            whole = _MARK.fullmatch(statement.expression.text) and text != statement.expression.text
+            statement.expression = Expression(text, CHOICE if whole else statement.expression.precedence)
+            statement.reads = [int(mark[1]) for mark in _MARK.finditer(text)]
+            statement.reads += [self._number(test) for test, _ in statement.conditions]
+            joined.append(statement)
+        return joined
+
+    def _named(self, statements: list[_Statement]) -> list[str]:
+        last_read = {number: index for index, each in enumerate(statements) for number in each.reads}
+        names: dict[int, str] = {}
+        for number, node in enumerate(self._call.inputs):
+            names[number] = unused(self._parameter_name(node), names.values(), "")
+        lines = [f"({', '.join(['self', *names.values()])}):"]
+        live, previous = {name: number for number, name in names.items()}, ()
+        for index, statement in enumerate(statements):
+            for depth, test, truth in nodes.branch_lines(previous, statement.conditions):
+                word = test and _MARK.sub(lambda mark: names[int(mark[1])], self._refer(test, ATOM))
+                lines.append("    " * depth + ("else:" if word is None else f"if {'' if truth else 'not '}{word}:"))
+            previous = statement.conditions  # type: ignore[assignment]
+            text = _MARK.sub(lambda mark: names[int(mark[1])], statement.expression.text)
+            live = {name: number for name, number in live.items() if last_read.get(number, -1) > index}
+            for number in statement.results:
+                if number is not None:
+                    names[number] = _free_name(statement.hint, live)
+                    live[names[number]] = number
+            targets = statement.pattern.format(*("_" if each is None else names[each] for each in statement.results))
+            lead = "return " if statement is statements[-1] else f"{targets} = " if targets else ""
+            lines.append("    " * len(previous) + lead + text)
+        return lines
+
+    def _parameter_name(self, node: Node) -> str:
+        if self._call.part.parent is None:
+            return str(node.target)
+        held = held_by(node)
+        return identifier(held.name) if held else "x" if isinstance(nodes.value(node), Tensor) else "size"
+
+
+def _free_name(hint: str, live: dict[str, int]) -> str:
+    if hint != "out":
+        return unused(identifier(hint), live)
+    return next((name for name in ("x", "y", "z") if name not in live), None) or unused("t", live, "")

@@ -1,0 +1,81 @@
+"""Values and types in the subset of Python that TorchScript archives store."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitkit_converters.capture.names import is_plain
+from jitkit_converters.capture.program import CaptureError
+
+# c10's numbering, which stored code uses in place of names.
+_DTYPES = ("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex32", "complex64")
+_DTYPES += ("complex128", "bool", "qint8", "quint8", "qint32", "bfloat16")
+_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+NUMBERS: dict[Any, int] = {getattr(torch, name): number for number, name in enumerate(_DTYPES)}
+NUMBERS |= {layout: number for number, layout in enumerate(_FORMATS)} | {torch.strided: 0}
+
+
+def quoted(text: str) -> str:
+    """A string literal that TorchScript's lexer and Python's read alike."""
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise CaptureError(f"the name {text!a} is no valid Unicode.")
+    escaped = (f"\\{ord(c):03o}" if c < " " or c == "\x7f" else "\\" + c if c in '"\\' else c for c in text)
+    return f'"{"".join(escaped)}"'
+
+
+def attribute(owner: str, name: str) -> str:
+    return f"{owner}.{name}" if is_plain(name) else f"getattr({owner}, {quoted(name)})"
+
+
+def declaration(name: str, kind: str) -> str:
+    return f"{name} : {kind}" if is_plain(name) else f"__annotations__[{quoted(name)}] = {kind}"
+
+
+def literal(item: Any) -> str:
+    if isinstance(item, str):
+        return quoted(item)
+    if isinstance(item, float) and not math.isfinite(item):
+        return "nan" if math.isnan(item) else "inf" if item > 0 else "-inf"
+    if item is None or isinstance(item, bool | int | float):
+        return repr(item)
+    if item in NUMBERS:
+        return str(NUMBERS[item])
+    raise CaptureError(f"TorchScript cannot express {item!r}. Convert it to .pt2 or .py instead.")
+
+
+def type_of(item: Any) -> str:
+    if isinstance(item, tuple):
+        return f"Tuple[{', '.join(map(type_of, item)) or '()'}]"
+    if isinstance(item, list):
+        return f"List[{_common_type(item)}]"
+    if isinstance(item, dict):
+        return f"Dict[{_common_type(list(item))}, {_common_type(list(item.values()))}]"
+    for name, kinds in _TYPES.items():
+        if isinstance(item, kinds):
+            return name
+    raise CaptureError(f"TorchScript has no type for a {type(item).__name__}.")
+
+
+_TYPES: dict[str, Any] = {
+    "Tensor": Tensor,
+    "bool": bool | torch.SymBool,
+    "int": int | torch.SymInt,
+    "float": float | torch.SymFloat,
+    "str": str,
+    "NoneType": type(None),
+}
+
+
+def _common_type(items: list[Any]) -> str:
+    kinds = {type_of(item) for item in items} or {"Tensor"}
+    present = kinds - {"NoneType"} or {"Tensor"}
+    if len(present) > 1:
+        raise CaptureError(
+            f"TorchScript has no list or dict that mixes {' and '.join(sorted(present))}. "
+            "Return a tuple, or convert it to another format."
+        )
+    return f"Optional[{present.pop()}]" if "NoneType" in kinds else present.pop()

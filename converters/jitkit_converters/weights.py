@@ -1,0 +1,86 @@
+"""Files of named tensors with no model: safetensors, and what `torch.save` makes of a state dict."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from jitkit_converters.errors import JitkitError
+
+_PRODUCER = {"format": "pt", "producer": "jitkit"}
+_CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights", "params")
+
+
+def write(tensors: Mapping[str, Tensor], path: Path, metadata: str | None) -> None:
+    # safetensors refuses tensors that share memory, so tied weights are stored once under each name.
+    seen: set[int] = set()
+    apart = {}
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        apart[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in seen else tensor
+        seen.add(tensor.untyped_storage().data_ptr())
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.torch.save_file(apart, path, _PRODUCER | ({} if metadata is None else {"jitkit": metadata}))
+    except safetensors.SafetensorError as error:
+        raise JitkitError(f"Cannot write {path.name}: {error}. An existing file is left as it was.") from error
+    path.chmod(mode)  # safetensors makes a file that only its owner can read.
+
+
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(9)
+    return head[8:] == b"{" and not any(head[5:8])
+
+
+def header(path: Path) -> dict[str, str]:
+    """The metadata of a safetensors file, or nothing if it is none."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        return {}
+
+
+def written_by_jitkit(path: Path) -> bool:
+    return _PRODUCER.items() <= header(path).items()
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise JitkitError(f"{path} is a truncated or damaged safetensors file ({error}). Fetch it again.") from error
+
+
+def read_state_dict(path: Path) -> dict[str, Tensor]:
+    """Also from a training checkpoint that holds one under a usual key. Nothing in the file is run."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            stored = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise JitkitError(
+            f"{path} is no plain state dict: it holds other objects, and opening those can run any code.\n"
+            "If you trust it, load it with torch.load and save module.state_dict() alone."
+        ) from error
+    except Exception as error:  # torch raises many unrelated types on damaged input.
+        raise JitkitError(f"{path} is truncated, damaged or no file of weights. Copy or download it again.") from error
+    candidates = [stored.get(key) for key in _CHECKPOINT_KEYS] if isinstance(stored, Mapping) else []
+    for candidate in (*candidates, stored):
+        if tensors := _named_tensors(candidate):
+            return tensors
+    raise JitkitError(f"{path} holds no tensors with names. Save the weights with torch.save(module.state_dict()).")
+
+
+def _named_tensors(stored: Any) -> dict[str, Tensor]:
+    items = stored.items() if isinstance(stored, Mapping) else ()
+    return {name: value for name, value in items if isinstance(name, str) and isinstance(value, Tensor)}

@@ -1,0 +1,188 @@
+"""Writing a model in another format, and proving that the result is the same model."""
+
+from __future__ import annotations
+
+import copy
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jitkit import saving
+from jitkit.conversion import targets
+from jitkit.conversion.proof import Doubts, prove
+from jitkit.conversion.samples import Samples, samples_for
+from jitkit.conversion.weights import load_weights as load_weights
+from jitkit.devices import device_of
+from jitkit.isolation import unchanged
+from jitkit.probes import GivenShapes, working_inputs
+from jitkit.saving import Saved
+from jitkit.state import find_state, name_of, record_of, state_of
+from jitkit_converters import formats, weights
+from jitkit_converters.capture.assumptions import doubtful_sizes
+from jitkit_converters.capture.program import CaptureError, FixedAxisError, capture, first_line
+from jitkit_converters.errors import JitkitError, UnsupportedError
+from jitkit_converters.hub import Finding
+
+OPSETS = range(11, 24)
+
+
+def save(
+    module: nn.Module,
+    path: str | os.PathLike[str],
+    example_inputs: Any = None,
+    *,
+    input_shapes: GivenShapes = None,
+    opset: int | None = None,
+    free_batch: bool = False,
+    rebuild: bool = False,
+) -> Saved:
+    """Write a loaded model, or any module, in the format that the suffix names. The result takes any batch size.
+
+    The file is loaded again and compared with `module` before it gets its name. `example_inputs` is a tensor or a
+    tuple of arguments; `input_shapes` gives sizes where there are none, and names for further free axes.
+
+    A loaded model that stays in its own format changes only its weights, unless `free_batch` asks to repair its
+    batch size too, or `opset` or `rebuild` asks for a file that is written afresh.
+    """
+    file, state = Path(path), find_state(module)
+    target = _target_format(module, file, opset)
+    if target == "safetensors":
+        return _save_weights(module, file)
+    same_format = state is not None and state.format == target and opset is None and not rebuild
+    if same_format and not free_batch:
+        if example_inputs is None and input_shapes:
+            example_inputs = samples_for(module, None, input_shapes).inputs
+        return saving.save_model(module, file, example_inputs)
+    if device_of(module).type != "cpu":
+        module = copy.deepcopy(module).cpu()
+    samples = samples_for(module, example_inputs, input_shapes)
+    if free_batch and not samples.batch_axes:
+        raise JitkitError(f"{name_of(module)} runs at no other batch size than its own, so there is none to free.")
+    findings = []
+    if same_format and target == "onnx":
+        try:
+            return _free_batch(module, file, samples)
+        except (CaptureError, UnsupportedError):
+            findings.append(Finding("rebuilt", "Repairing its shapes did not free the batch, so the graph is new."))
+    try:
+        return _convert(module, file, target, samples, opset, findings)
+    except CaptureError as error:
+        raise JitkitError(f"Cannot convert {name_of(module)} to {file.name}: {error}\nNothing was written.") from error
+
+
+def check_target(model: nn.Module, path: str | os.PathLike[str], example_inputs: Any = None) -> None:
+    """Refuse now, before any training, a target that `model` cannot be converted to."""
+    file, state = Path(path), find_state(model)
+    target = _target_format(model, file, None)
+    if target == "safetensors" or (state is not None and state.format == target):
+        return
+    if example_inputs is not None or working_inputs(model) is not None:
+        with tempfile.TemporaryDirectory(prefix=".jitkit-", dir=file.parent) as folder:
+            save(model, Path(folder) / file.name, example_inputs)
+
+
+def _target_format(module: nn.Module, file: Path, opset: int | None) -> str:
+    if not isinstance(module, nn.Module):
+        raise JitkitError(f"Only a torch.nn.Module can be saved, not a {type(module).__name__}. It comes first.")
+    if any(type(each).__name__.endswith(("ScriptModule", "TracedModule")) for each in module.modules()):
+        raise JitkitError("A ScriptModule cannot be captured. Save it with its own save(), and jitkit.load that file.")
+    state = find_state(module)
+    target = formats.target_format(file, state.format if state else None)
+    saving.check_writable(file)
+    if file.suffix.lower() == ".ptl" and (state is None or state.format != target):
+        raise JitkitError(f"Cannot write {file}: jitkit makes no mobile bytecode. Save it as .pt.")
+    if opset is not None and target != "onnx":
+        raise JitkitError(f"An opset belongs to ONNX, and {file.name} is no .onnx file. Leave out --opset.")
+    if opset is not None and opset not in OPSETS:
+        raise JitkitError(f"jitkit writes the opsets {OPSETS[0]} to {OPSETS[-1]}, not {opset}. Give one of those.")
+    beside = file.with_suffix(".safetensors")
+    if target == "source" and beside.exists() and not weights.written_by_jitkit(beside):
+        raise JitkitError(f"The weights of {file.name} would replace {beside}. Move that, or choose another name.")
+    return target
+
+
+def _convert(
+    module: nn.Module, file: Path, target: str, samples: Samples, opset: int | None, findings: list[Finding]
+) -> Saved:
+    state = find_state(module)
+    outputs = tuple(spec.name for spec in state.loaded.signature.outputs) if state and state.format == "onnx" else ()
+    with unchanged(module):
+        try:
+            captured = capture(module, samples.example(outputs))
+        except FixedAxisError as error:
+            if error.axis not in samples.batch_axes:
+                raise
+            raise CaptureError(
+                "its code runs sample by sample, or branches on the batch size, so no graph of it holds for every "
+                "batch size. Keep the model in its own format."
+            ) from error
+        doubts = doubtful_sizes(captured)
+    if not samples.batch_axes:
+        findings.append(Finding("batch_kept", "The model runs at no other batch size, so the new file has its shapes."))
+
+    def write(staged: Path) -> list[Finding]:
+        with unchanged(module):
+            return findings + targets.write(
+                target, captured, staged, _record(module, samples), opset, state and state.format
+            )
+
+    return _write_proven(module, file, target, samples, doubts, write)
+
+
+def _free_batch(module: nn.Module, file: Path, samples: Samples) -> Saved:
+    from jitkit_converters.onnx import write_free_batch
+
+    state = state_of(module)
+    write = partial(write_free_batch, state.loaded, metadata=state.record.to_json())
+    return _write_proven(module, file, "onnx", samples, [], write)
+
+
+def _write_proven(
+    module: nn.Module, file: Path, target: str, samples: Samples, doubts: Doubts, write: Callable[[Path], list[Finding]]
+) -> Saved:
+    with saving.staged(file) as staged:
+        findings = write(staged)
+        try:
+            converted = targets.open_written(target, staged)
+        except Exception as error:  # Each runtime has its own errors.
+            raise CaptureError(f"the result does not load: {first_line(error)}") from error
+        gap, caveats = prove(module, converted, samples, doubts)
+        del converted  # Windows renames no file that a runtime holds open.
+    return Saved(file, target, targets.RUNTIMES[target], gap, (*findings, *caveats))
+
+
+def _record(module: nn.Module, samples: Samples) -> str | None:
+    """TorchScript and source declare no shapes, so the record keeps the one that is known here."""
+    record, first = record_of(module), next(iter(samples.inputs), None)
+    if (
+        record.input_shape is None
+        and isinstance(first, Tensor)
+        and first.is_floating_point()
+        and list(samples.free[0]) == [0]
+    ):
+        record = replace(record, input_shape=tuple(first.shape[1:]))
+    return record.to_json()
+
+
+def _save_weights(module: nn.Module, file: Path) -> Saved:
+    tensors = {name: tensor for name, tensor in module.state_dict().items() if isinstance(tensor, Tensor)}
+    if not tensors:
+        raise JitkitError(f"{name_of(module)} has no weights to write to {file.name}. Choose a format that holds code.")
+    with saving.staged(file) as staged:
+        weights.write(tensors, staged, record_of(module).to_json())
+        stored = weights.read_safetensors(staged)
+        for name, tensor in tensors.items():
+            if name not in stored or not torch.equal(_bytes(stored.pop(name)), _bytes(tensor)):
+                raise JitkitError(f"{file} was not written: {name} came back changed. Check the disk.")
+    return Saved(file, "safetensors", "safetensors", 0.0)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8)

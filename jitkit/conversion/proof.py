@@ -1,0 +1,122 @@
+"""Comparing a converted file with the model that it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+
+from jitkit.conversion.samples import Samples, run
+from jitkit.difference import difference
+from jitkit.isolation import evaluating
+from jitkit.state import find_state
+from jitkit_converters.capture.program import CaptureError, first_line, plain_output
+from jitkit_converters.hub import Finding
+
+TOLERANCE = 1e-3
+_HALF_TOLERANCE = 2e-2
+_BATCH_SIZES = (2, 1, 5)
+_MOST_DOUBTS = 12
+_MOST_ELEMENTS = 1 << 23
+
+Doubts = list[tuple[str | int, int]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    inputs: tuple[Any, ...]
+    expected: Any
+    doubt: str | None = None
+    """The size that it was chosen for, where the model's code compares sizes."""
+
+
+def tolerance_of(module: nn.Module) -> float:
+    state = find_state(module)
+    half = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in module.parameters())
+    return max(TOLERANCE, state.loaded.tolerance if state else 0, _HALF_TOLERANCE if half else 0)
+
+
+def prove(
+    module: nn.Module, converted: Callable[..., Any], samples: Samples, doubts: Doubts
+) -> tuple[float, list[Finding]]:
+    """The largest difference. Both run the same inputs in the same order, so that state between calls shows."""
+    cheap = [each for each in doubts if _elements(samples, *each) <= _MOST_ELEMENTS][:_MOST_DOUBTS]
+    with evaluating(module):
+        trials = list(_trials(module, samples, cheap))
+    largest = 0.0
+    for trial in trials:
+        shapes = ", ".join(str(list(x.shape) if isinstance(x, Tensor) else x) for x in tree_leaves(trial.inputs))
+        try:
+            with torch.no_grad():
+                actual = converted(*tree_map_only(Tensor, Tensor.clone, trial.inputs))
+        except Exception as error:  # Each runtime has its own errors.
+            raise CaptureError(
+                f"the result fails on inputs like {shapes}: {first_line(error)}\n{_cause(module, trial)}"
+            ) from error
+        gap = difference(_present(actual), _present(trial.expected))
+        if not gap.within(tolerance_of(module)):
+            raise CaptureError(
+                f"on inputs like {shapes} the result differs from it by {gap.absolute:.3g}, which is {gap.relative:.3g} "
+                f"of the largest output (allowed: {tolerance_of(module):g}).\n{_cause(module, trial)}"
+            )
+        largest = max(largest, gap.absolute)
+    unchecked = ", ".join(f"{axis}={size}" for axis, size in doubts if (axis, size) not in cheap)
+    message = f"The model's code may take another path at {unchecked}, where the new file was not compared with it."
+    return largest, [Finding("size_unchecked", message)] if unchecked else []
+
+
+def _trials(module: nn.Module, samples: Samples, doubts: Doubts) -> Iterator[Trial]:
+    yield Trial(samples.inputs, _copied(run(module, samples.inputs)))
+    plans: list[tuple[Samples, dict[str, int], str | None]] = [(samples, samples.sizes(n), None) for n in _BATCH_SIZES]
+    if samples.other_axes:
+        step = samples.size(samples.other_axes[0])
+        plans += [(samples, samples.sizes(2, longer), None) for longer in (3, min(step, 64))]
+    for axis, size in doubts:
+        if isinstance(axis, str):
+            plans.append((samples, samples.with_size(axis, size), f"the size {size} of the axis '{axis}'"))
+        else:
+            plans.append((_with_value(samples, axis, size), samples.sizes(2), f"the input value {size}"))
+    for seed, (source, sizes, doubt) in enumerate(plans):
+        for inputs in (source.make(sizes, seed), source.make(sizes, None)):
+            try:
+                expected = _copied(run(module, inputs))
+            except Exception:  # What the model itself refuses, the new file need not take.
+                continue
+            yield Trial(inputs, expected, doubt)
+            break
+
+
+def _with_value(samples: Samples, position: int, value: int) -> Samples:
+    leaves, structure = tree_flatten(samples.inputs)
+    leaves[position] = value
+    return Samples(structure.unflatten(leaves), samples.names, samples.free, samples.batch_axes)
+
+
+def _elements(samples: Samples, axis: str | int, size: int) -> int:
+    largest = max((leaf.numel() for leaf in tree_leaves(samples.inputs) if isinstance(leaf, Tensor)), default=1)
+    return largest if isinstance(axis, int) else largest * size // max(samples.size(axis), 1)
+
+
+def _copied(outputs: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.clone, plain_output(outputs))
+
+
+def _present(outputs: Any) -> list[Any]:
+    return [leaf for leaf in tree_leaves(outputs) if leaf is not None]
+
+
+def _cause(module: nn.Module, trial: Trial) -> str:
+    if trial.doubt:
+        return (
+            f"The model's code takes another path at {trial.doubt}, and a graph would keep only one. "
+            "Keep the model in its own format, or fix that size with --input-shape."
+        )
+    with evaluating(module):
+        first, second = (_copied(run(module, trial.inputs)) for _ in range(2))
+    if not difference(first, second).within(TOLERANCE):
+        return "The model gives other outputs each time: it is random in eval mode, or keeps state between calls."
+    return "If its code depends on the batch size, keep it in its own format; otherwise try another target format."

@@ -1,0 +1,101 @@
+"""Weights from a file, put into a model by name."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from jitkit.model import listed
+from jitkit.state import name_of
+from jitkit_converters import detection, formats, weights
+from jitkit_converters.capture.names import identifier
+from jitkit_converters.errors import JitkitError
+from jitkit_converters.hub import Finding
+
+_WRAPPERS = ("module.", "_orig_mod.")  # What DataParallel and torch.compile put before each name.
+_COUNTER = "num_batches_tracked"
+
+
+def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool = True) -> list[Finding]:
+    """Put a state dict, a safetensors file, a libtorch tensor archive or another model's weights into `model`.
+
+    Names that are missing, extra or of another shape are listed in a refusal that changes nothing. Without
+    `strict`, the tensors that fit are loaded and the others are listed in a finding.
+    """
+    file = Path(path)
+    own = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if isinstance(tensor, Tensor)}
+    given = _in_own_names(_read(file), own)
+    fitting = {name: tensor for name, tensor in given.items() if name in own and tensor.shape == own[name].shape}
+    problems = _problems(own, given, fitting)
+    if problems and (strict or not fitting):
+        advice = "Give --partial (strict=False) to load those that fit." if fitting else "None of its tensors fits."
+        raise JitkitError("\n".join([f"The weights in {file} do not fit {name_of(model)}.", *problems, advice]))
+    with torch.no_grad():
+        for name, tensor in fitting.items():
+            own[name].copy_(tensor)
+    message = f"{len(fitting)} of {len(own)} tensors came from {file.name}. {' '.join(problems)}"
+    return [Finding("weights_partial", message)] if problems else []
+
+
+def _read(file: Path) -> dict[str, Tensor]:
+    try:
+        if file.is_file() and weights.is_safetensors(file):
+            return weights.read_safetensors(file)
+        if file.is_file() and _is_from_torch_save(file):
+            return weights.read_state_dict(file)
+    except OSError as error:
+        raise JitkitError(f"Cannot read {file}: {error.strerror or error}.") from error
+    if detection.detect(file) == "torchscript":
+        from jitkit_converters.torchscript import read_tensors
+
+        return dict(read_tensors(file))
+    return dict(formats.read(file).module.state_dict())
+
+
+def _is_from_torch_save(file: Path) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            names = {name.partition("/")[2] for name in archive.namelist()}
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        with file.open("rb") as opened:
+            return opened.read(1) == b"\x80"
+    return "data.pkl" in names and "constants.pkl" not in names
+
+
+def _in_own_names(given: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
+    for prefix in _WRAPPERS:
+        if all(name.startswith(prefix) for name in given) and own.keys().isdisjoint(given):
+            given = {name.removeprefix(prefix): tensor for name, tensor in given.items()}
+    # tch-rs stores "|" for each dot, and jitkit's own Python source has identifiers for ONNX's names.
+    respelled: dict[str, list[str]] = {}
+    for name in own.keys() - given.keys():
+        tidy = ".".join(part if part.isdigit() else identifier(part, "weight") for part in name.split("."))
+        for spelling in {name.replace(".", "|"), tidy}:
+            respelled.setdefault(spelling, []).append(name)
+    renames = {spelling: names[0] for spelling, names in respelled.items() if len(names) == 1 and spelling not in own}
+    return {renames.get(name, name): tensor for name, tensor in given.items()}
+
+
+def _problems(own: dict[str, Tensor], given: dict[str, Tensor], fitting: dict[str, Tensor]) -> list[str]:
+    covered: dict[int, str] = {}
+    unequal = []
+    for name in fitting:
+        twin = covered.setdefault(id(own[name]), name)
+        if twin != name and not torch.equal(fitting[twin], fitting[name]):
+            unequal.append(f"{twin} and {name}")
+    # A count of batches changes no output, and ONNX has none.
+    kinds = {
+        "Missing": [n for n, t in own.items() if n not in given and id(t) not in covered and not n.endswith(_COUNTER)],
+        "Extra": [name for name in given if name not in own and not name.endswith(_COUNTER)],
+        "Of another shape": [
+            f"{name} ({list(given[name].shape)} in the file, {list(own[name].shape)} in the model)"
+            for name in given
+            if name in own and name not in fitting
+        ],
+        "One tensor in the model, but unequal in the file": unequal,
+    }
+    return [f"{kind}: {listed(names, 20)}." for kind, names in kinds.items() if names]
