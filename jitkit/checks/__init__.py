@@ -1,0 +1,1 @@
+"""Looking into a model, and proving that it and the machine work."""

@@ -1,0 +1,110 @@
+"""Whether a model can fit one small batch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from jitkit.checks.behaviour import outputs_of
+from jitkit.checks.differences import float_outputs, jittered
+from jitkit.checks.gradients import runs_in_training
+from jitkit.checks.inputs import several_samples
+from jitkit.checks.verdict import Outcome
+from jitkit.difference import difference
+from jitkit.graph.scores import Ending, find_ending
+from jitkit.isolation import unchanged
+from jitkit_converters.errors import JitkitError
+
+_SAMPLES = 4
+_RATES = (1e-3, 1e-2, 1e-4, 1e-1)
+_STEPS = 60
+
+Goal = Callable[[nn.Module], tuple[Tensor, bool]]
+"""Runs the model, and gives the loss and whether it is low enough."""
+
+
+def check_fitting(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Outcome:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return "note", "The model has no parameters to train."
+    if not float_outputs(outputs_of(model, inputs)):
+        return "failed", "The model returns only decisions, so there is no loss. Export it with its scores."
+    batch = several_samples(model, inputs, _SAMPLES)
+    inputs = batch.values if batch else inputs
+    ending = _classifier_ending(model, inputs) if batch else None
+    if ending and (how := _fit(model, _labels(model, inputs, ending), runs_in_training(model, inputs))):
+        return "passed", f"It learns made-up labels for {_SAMPLES} samples {how}."
+    if ending and difference(outputs_of(model, inputs), outputs_of(model, batch.rows(1, _SAMPLES).values)).within(0):
+        return "failed", (
+            "The model gives the same output for every input and cannot learn otherwise: a layer is dead or "
+            "saturated, or its weights are all zero. Start from other weights."
+        )
+    if how := _fit(model, _nearby_outputs(model, inputs, seed), training=False):
+        limit = " It does not learn arbitrary labels, which matters if it is a classifier." if ending else ""
+        return "note" if ending else "passed", f"It learns the outputs of nearby weights {how}.{limit}"
+    return "failed", (
+        f"The loss on one small batch does not fall within {_STEPS} steps of Adam at any rate from {min(_RATES):g} to "
+        f"{max(_RATES):g}. Look at the gradient checks above, and at --input-shape."
+    )
+
+
+def _classifier_ending(model: nn.Module, inputs: tuple[Any, ...]) -> Ending | None:
+    try:
+        ending = find_ending(model, inputs)
+    except JitkitError:
+        return None
+    return ending if ending.width > 1 and ending.scores(outputs_of(model, inputs)).shape[:-1] == (_SAMPLES,) else None
+
+
+def _labels(model: nn.Module, inputs: tuple[Any, ...], ending: Ending) -> Goal:
+    """Two classes in turn, so that a bias alone cannot fit them; and not the answers that it gives already."""
+    scores = ending.scores(outputs_of(model, inputs))
+    labels = scores.mean(0).topk(2).indices.repeat(_SAMPLES // 2)
+    if torch.equal(labels, scores.argmax(1)):
+        labels = labels.flip(0)
+
+    def goal(trained: nn.Module) -> tuple[Tensor, bool]:
+        logits = ending.logits(trained, *tree_map_only(Tensor, Tensor.clone, inputs))
+        loss = nn.functional.cross_entropy(logits, labels)
+        return loss, torch.equal(logits.argmax(1), labels) and bool(loss < 0.5)
+
+    return goal
+
+
+def _nearby_outputs(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Goal:
+    """Targets that are surely within reach, whatever the outputs mean."""
+
+    def flat(outputs: Any) -> Tensor:
+        return torch.cat([output.float().reshape(-1) for output in float_outputs(outputs)]).nan_to_num(0, 0, 0)
+
+    target = flat(outputs_of(jittered(model, 0.1, seed), inputs))
+    start = (flat(outputs_of(model, inputs)) - target).square().mean()
+
+    def goal(trained: nn.Module) -> tuple[Tensor, bool]:
+        loss = (flat(trained(*tree_map_only(Tensor, Tensor.clone, inputs))) - target).square().mean() / start
+        return loss, bool(loss < 0.25)
+
+    return goal
+
+
+def _fit(model: nn.Module, goal: Goal, training: bool) -> str | None:
+    """How a copy of the model reached the goal, if it did."""
+    for rate in _RATES:
+        trained = copy.deepcopy(model).train(training)
+        optimizer = torch.optim.Adam([p for p in trained.parameters() if p.requires_grad], rate)
+        for step in range(_STEPS + 1):
+            with unchanged(trained), torch.enable_grad():
+                torch.manual_seed(step)
+                loss, reached = goal(trained)
+                if reached and step:
+                    return f"in {step} step(s) of Adam at a rate of {rate:g}"
+                if not (loss.requires_grad and loss.isfinite()):
+                    break
+                optimizer.zero_grad()
+                loss.backward()
+            optimizer.step()
+    return None

@@ -1,0 +1,1 @@
+"""Fresh models from a list of layers."""
