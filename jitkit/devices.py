@@ -1,5 +1,7 @@
 """Choosing a device, and finding the one that a module is on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 import torch
@@ -33,3 +35,19 @@ def resolve_device(name: str | torch.device) -> torch.device:
 
 def device_of(module: nn.Module) -> torch.device:
     return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), torch.device("cpu"))
+
+
+@contextmanager
+def explaining_memory(batch_size: int | None) -> Iterator[None]:
+    """Turns running out of memory into a refusal that suggests a batch size."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        signs = ("out of memory", "can't allocate memory", "not enough memory")
+        if isinstance(error, RuntimeError) and not any(sign in str(error).lower() for sign in signs):
+            raise
+        advice = "Use smaller batches."
+        if batch_size and batch_size > 1:
+            half = batch_size // 2
+            advice = f"Try --batch-size {half}; in training, --accumulate 2 with it keeps the size of each step."
+        raise JitkitError(f"Out of memory. {advice}") from error

@@ -81,6 +81,7 @@ def adopt(loaded: Loaded, path: Path) -> Model:
     if loaded.fixed_batch is not None:
         members["forward"] = _at_any_batch_size(stored.forward)
     module.__class__ = type(stored.__name__, (stored, Model), {**members, "__module__": stored.__module__})
+    state.module_types = frozenset(map(type, module.modules()))
     vars(module)[ATTRIBUTE] = state
     return cast(Model, module)
 

@@ -25,6 +25,8 @@ class ModelState:
     findings: tuple[Finding, ...] = ()
     """Those that jitkit adds to the reader's."""
     mobile: bool = False
+    module_types: frozenset[type] = frozenset()
+    """The classes that came from the file. A submodule of another class is the user's own Python code."""
     batch_method: Method | None = None
     """How other batch sizes than `loaded.fixed_batch` run; None until that has been checked."""
     real_tensors: dict[str, Tensor] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import sys
 import traceback
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 
 import click
 
-from jitkit.cli import output
+from jitkit.cli import output, process
 from jitkit.data.normalization import PRESETS
 from jitkit_converters.errors import JitkitError
 
@@ -33,6 +34,7 @@ def reporting(function: Callable[..., dict[str, Any]]) -> Command:
     def run(as_json: bool, debug: bool, **arguments: Any) -> None:
         context = click.get_current_context()
         context.meta["json"] = as_json
+        process.route_messages()
         try:
             # A model's own print statements must not reach the JSON.
             with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
@@ -59,8 +61,11 @@ def _fail(error: BaseException, as_json: bool, debug: bool) -> NoReturn:
     else:
         message = f"{type(error).__name__}: {error}\njitkit did not expect this; --debug shows where it happened."
     message = "\n".join([message, *getattr(error, "__notes__", ())])
-    output.note(message if isinstance(error, KeyboardInterrupt) else f"Error: {message}")
-    if as_json:
+    if not isinstance(error, KeyboardInterrupt):
+        output.note(f"Error: {message}" if process.is_first() else f"Error in rank {os.environ['RANK']}: {message}")
+    elif process.is_first():
+        output.note(message)
+    if as_json and process.is_first():
         missing = getattr(error, "missing", ())
         output.print_json({"ok": False, "error": message, **({"missing": missing} if missing else {})})
     sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
@@ -98,14 +103,14 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
 device_option = click.option(
     "--device", default="auto", show_default=True, callback=_device_name, help="auto, cpu, cuda[:N] or mps."
 )
-input_shape_option = click.option(
-    "--input-shape",
-    "input_shapes",
+_input_shape = functools.partial(
+    click.option,
     multiple=True,
     callback=_shapes,
     metavar="SHAPE",
     help="Where the file doesn't say; batch first, once per input: 1,1,28,28 or 1,length:int64, or =16000 for a value.",
 )
+input_shape_option = _input_shape("--input-shape", "input_shapes")
 seed_option = click.option(
     "--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", default=0, show_default=True, help="Seeds all randomness."
 )
@@ -122,4 +127,23 @@ normalize_options = together(
     ),
     click.option("--mean", callback=numbers, help="Subtract this from pixels in 0..1; one number, or one a channel."),
     click.option("--std", callback=numbers, help="Then divide by this."),
+)
+feeding_options = together(
+    normalize_options,
+    _input_shape("--input-shape"),
+    click.option("--output-index", type=click.IntRange(0), metavar="N", help="Which output holds the scores, from 0."),
+)
+loss_option = click.option(
+    "--loss",
+    type=click.Choice(["auto", "cross-entropy", "ce", "bce", "mse"]),
+    default="auto",
+    show_default=True,
+    help="auto follows the labels and the number of outputs.",
+)
+runtime_option = click.option(
+    "--runtime",
+    type=click.Choice(["auto", "torch", "onnxruntime"]),
+    default="auto",
+    show_default=True,
+    help="auto runs ONNX in onnxruntime and the rest in torch.",
 )

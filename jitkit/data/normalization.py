@@ -39,8 +39,10 @@ PRESETS = {
 Channels = float | Sequence[float] | None
 
 
-def asked_normalization(name: str, mean: Channels = None, std: Channels = None) -> Normalization | None:
+def asked_normalization(name: str | Normalization, mean: Channels = None, std: Channels = None) -> Normalization | None:
     """What a user's settings ask for; None stands for "auto"."""
+    if isinstance(name, Normalization):
+        return name
     if name != "auto" and name not in PRESETS:
         raise JitkitError(f"There is no normalisation called {name}. Use auto, {', '.join(PRESETS)}.")
     if mean is None and std is None:

@@ -1,0 +1,1 @@
+"""What is trained: a new head, frozen tensors, and low-rank updates."""

@@ -1,0 +1,128 @@
+"""Finding a model's last layer, and replacing it with one for other classes.
+
+The head is found by what it does, not by how a format spells it: its tensors are those in which slice k reaches
+score k and no other. Gradients tell that.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jitkit.adapt.usage import batch_norms, requiring_grad
+from jitkit.graph.scores import Ending
+from jitkit.isolation import evaluating, unchanged
+from jitkit.state import find_state, name_of
+from jitkit_converters.errors import JitkitError
+
+_SPLITS = 2
+
+
+@dataclass(frozen=True)
+class Head:
+    axes: dict[str, int]
+    """The head's parameters, each with the axis that counts the outputs."""
+    width: int
+
+
+def find_head(model: nn.Module, inputs: tuple[Any, ...], ending: Ending) -> Head | None:
+    """None where no layer of its own makes the scores."""
+    candidates = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
+    if ending.width > 1:
+        candidates = {name: p for name, p in candidates.items() if ending.width in p.shape}
+    with unchanged(model), requiring_grad(model, candidates.values()), torch.enable_grad():
+        model.eval()
+        logits = ending.logits(model, *inputs)
+        if not logits.requires_grad:
+            return None
+        axes = _by_gradient(logits, candidates) if ending.width > 1 else _nearest(logits, candidates)
+    return Head(axes, ending.width) if any(candidates[name].numel() > ending.width for name in axes) else None
+
+
+def required_head(model: nn.Module, inputs: tuple[Any, ...], ending: Ending) -> Head:
+    head = find_head(model, inputs, ending)
+    if head is None:
+        raise JitkitError(
+            f"Cannot find the last layer of {name_of(model)}: no dense layer or convolution of its own makes its "
+            f"{ending.width} outputs. `jitkit inspect` lists the parameters, and --freeze picks among them."
+        )
+    return head
+
+
+def replace_head(model: nn.Module, inputs: tuple[Any, ...], ending: Ending, width: int, seed: int) -> None:
+    """Give `model` a fresh last layer with `width` outputs, in place."""
+    head = required_head(model, inputs, ending)
+    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    axes, names = dict(head.axes), {id(tensor): name for name, tensor in tensors.items()}
+    for layer in batch_norms(model, inputs):
+        if any(names.get(id(tensor)) in head.axes for tensor in layer):
+            axes |= {names[id(tensor)]: 0 for tensor in layer if id(tensor) in names}
+    generator = torch.Generator().manual_seed(seed)
+    fresh = {name: _fresh(tensors[name].detach(), axis, width, generator) for name, axis in axes.items()}
+    state = find_state(model)
+    if state is None:
+        for name, tensor in fresh.items():
+            tensors[name].data, tensors[name].grad = tensor, None
+    else:
+        state.loaded = state.loaded.origin.resize_head(model, fresh, head.width, width)
+        state.record = replace(state.record, classes=None, loss=None)
+    _check_resized(model, inputs, ending, width)
+
+
+def _by_gradient(logits: Tensor, candidates: dict[str, nn.Parameter]) -> dict[str, int]:
+    width, generator = logits.shape[-1], torch.Generator().manual_seed(0)
+    possible = {name: {a for a, size in enumerate(p.shape) if size == width} for name, p in candidates.items()}
+    reached = set()
+    for _ in range(_SPLITS):
+        half = (torch.randperm(width, generator=generator) < width // 2).to(logits.device)
+        for chosen in (half, ~half):
+            direction = (torch.rand(logits.shape, generator=generator).to(logits) + 0.5) * chosen
+            gradients = torch.autograd.grad(logits, [*candidates.values()], direction, True, allow_unused=True)
+            for name, gradient in zip(candidates, gradients, strict=True):
+                if gradient is not None and gradient.any():
+                    reached.add(name)
+                    possible[name] = {a for a in possible[name] if not gradient.movedim(a, 0)[~chosen].any()}
+    return {name: min(axes) for name, axes in possible.items() if axes and name in reached}
+
+
+def _nearest(logits: Tensor, candidates: dict[str, nn.Parameter]) -> dict[str, int]:
+    """With one output all slices are alike, so the head is the weight nearest to it, with the biases on the way."""
+    names = {id(parameter): name for name, parameter in candidates.items()}
+    level, found = [logits.grad_fn], dict[str, int]()
+    while level and not any(candidates[name].numel() > 1 for name in found):
+        for node in level:
+            name = names.get(id(getattr(node, "variable", None)))
+            if name is not None:
+                shape = list(candidates[name].shape)
+                if 1 not in shape:
+                    return {}
+                found[name] = len(shape) - 1 if len(shape) == 2 and shape[1] == 1 else shape.index(1)
+        level = list({child: None for node in level if node for child, _ in node.next_functions if child})
+    return found
+
+
+def _fresh(old: Tensor, axis: int, width: int, generator: torch.Generator) -> Tensor:
+    shape = [width if i == axis else size for i, size in enumerate(old.shape)]
+    fan_in = old.numel() // old.shape[axis]
+    if fan_in == 1:
+        # The old mean favours no class, and suits a bias, a scale and a variance alike.
+        return old.mean().expand(shape).clone()
+    # Small weights, so that the first steps do not push the body towards a random head.
+    return ((torch.rand(shape, generator=generator) * 2 - 1) * 0.1 / math.sqrt(fan_in)).to(old)
+
+
+def _check_resized(model: nn.Module, inputs: tuple[Any, ...], ending: Ending, width: int) -> None:
+    try:
+        with evaluating(model):
+            shape = ending.scores(model(*inputs)).shape
+    except Exception as error:  # Stored code can raise anything.
+        problem = str(error)
+    else:
+        if shape[-1] == width:
+            return
+        problem = f"it returns the shape {list(shape)}"
+    raise JitkitError(f"{name_of(model)} repeats its {ending.width} outputs where --new-head cannot follow: {problem}")

@@ -1,0 +1,120 @@
+"""`jitkit train`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jitkit.cli import options, output, process
+from jitkit.cli.console import Console, headline
+from jitkit.cli.data_options import data_options
+from jitkit.cli.recipe_options import recipe_of, recipe_options
+from jitkit.progress import Silent
+from jitkit.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from jitkit.training.tuning import Tuned
+
+
+@click.command("train")
+@click.argument("model", type=options.FILE)
+@click.argument("data", type=options.FILE)
+@click.option(
+    "-o", "--output", "target", type=options.FILE, required=True, help="Where to save; its suffix is the format."
+)
+@recipe_options
+@options.feeding_options
+@options.loss_option
+@options.device_option
+@click.option("--checkpoint-dir", type=options.FILE, help="Keep the run's state in this folder.")
+@click.option("--resume", is_flag=True, help="Go on from the state in --checkpoint-dir.")
+@click.option("--report", type=options.FILE, metavar="FILE.html", help="Write a page about the run.")
+@click.option("--tensorboard", type=options.FILE, metavar="DIR", help="Log curves there (needs jitkit[tensorboard]).")
+@data_options
+@options.reporting
+def command(**arguments: Any) -> dict[str, Any]:
+    """Fine-tune MODEL on DATA and save it."""
+    recipe = recipe_of({field.name: arguments.pop(field.name) for field in fields(Recipe)})
+    if arguments["resume"] and arguments["checkpoint_dir"] is None:
+        raise click.UsageError("--resume needs --checkpoint-dir.")
+    return train(recipe=recipe, **arguments)
+
+
+def train(
+    model: Path,
+    data: Path,
+    target: Path,
+    recipe: Recipe,
+    device: str,
+    loss: str = "auto",
+    checkpoint_dir: Path | None = None,
+    resume: bool = False,
+    report: Path | None = None,
+    tensorboard: Path | None = None,
+    data_settings: dict[str, Any] | None = None,
+    **feeding: Any,
+) -> dict[str, Any]:
+    from jitkit.data.reading import load_data
+    from jitkit.model import findings_of, load
+    from jitkit.reports.curves import logged_to
+    from jitkit.reports.page import check_report, write_report
+    from jitkit.task import Feeding
+    from jitkit.training import processes
+    from jitkit.training.job import Request
+    from jitkit.training.tuning import tune
+
+    first, console = process.is_first(), Console()
+    with processes.joined(device) as chosen, logged_to(tensorboard if first else None) as log:
+        loaded = load(model, chosen)
+        if report is not None:
+            processes.from_first(lambda: check_report(report, (model, data, target)))
+        if first:
+            output.show_findings(findings_of(loaded))
+        splits = load_data(data, **(data_settings or {}))
+        if recipe.fast:
+            process.keep_freed_memory()
+        request = Request(recipe, Feeding(**feeding), loss, checkpoint_dir, console if first else Silent())
+        tuned = tune(loaded, splits, target, request, resume, log)
+    if tuned is None:
+        return {}
+    _show(tuned)
+    if report is not None:
+        title = f"{model.name} on {data.resolve().name}"
+        write_report(report, title, tuned.after, tuned.test, tuned.before, tuned.history)
+        output.say(f"Report: {report}")
+    return _result(tuned, console)
+
+
+def _show(tuned: Tuned) -> None:
+    saved, history, after = tuned.saved, tuned.history, tuned.after
+    output.show_findings(saved.findings)
+    why = "the last" if history.initial is None else "the best by validation"
+    output.say(f"Kept epoch {history.best_epoch}, {why}" + ("; stopped early." if history.stopped_early else "."))
+    checked = f", checked in {saved.runtime} (largest difference {saved.max_abs_diff:.2g})" if saved.runtime else ""
+    output.say(f"Saved {saved.path}{checked}.")
+    output.say(f"Before: {headline(tuned.before)}")
+    output.say(f"After:  {headline(after)} on {after.samples:,} test samples, in {after.runtime} on {after.device}")
+    if tuned.diverged:
+        output.note(f"Error: {tuned.diverged}")
+
+
+def _result(tuned: Tuned, console: Console) -> dict[str, Any]:
+    after, history = tuned.after, tuned.history
+    return {
+        "output": str(tuned.saved.path),
+        "initial_accuracy": tuned.before.accuracy,
+        "accuracy": after.accuracy,
+        "best_epoch": history.best_epoch,
+        "epochs": [asdict(epoch) for epoch in history.epochs],
+        **{name: getattr(after, name) for name in ("loss", "mean_absolute_error", "samples", "runtime", "device")},
+        "normalize": after.normalization,
+        "lr": history.recipe.lr,
+        "schedule": history.recipe.schedule,
+        "choices": console.choices,
+        "no_gradient": history.no_gradient,
+        "verified_by": tuned.saved.runtime,
+        **({"ok": False, "error": tuned.diverged} if tuned.diverged else {}),
+    }

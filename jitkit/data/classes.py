@@ -1,0 +1,69 @@
+"""Numbering a data set's classes as a model does."""
+
+from dataclasses import replace
+
+import torch
+
+from jitkit.data.split import Split
+from jitkit.model import listed
+from jitkit_converters.errors import JitkitError
+
+Classes = tuple[str, ...] | None
+
+
+def class_count(splits: list[Split]) -> int:
+    """How many outputs this data needs."""
+    if splits[0].labels.dim() > 1:
+        return splits[0].labels.shape[1]
+    return max(len(split.classes) if split.classes else int(split.labels.max()) + 1 for split in splits)
+
+
+def renumbered(split: Split, known: Classes, model_name: str) -> Split:
+    """The split with the model's class numbers: by name where the model has `known` names."""
+    if split.labels.dim() > 1:
+        if known and split.classes and known != split.classes and sorted(known) == sorted(split.classes):
+            return replace(split, labels=split.labels[:, [split.classes.index(n) for n in known]], classes=known)
+        return split
+    present = split.labels.unique().tolist()
+    names = {label: split.classes[label] if split.classes else str(label) for label in present}
+    if known and (split.classes or all(map(str.isdecimal, known))) and not _only_numbers_for_names(split, known):
+        numbers = {name: number for number, name in enumerate(known)}
+        unknown = [name for name in names.values() if name not in numbers]
+        if unknown:
+            raise JitkitError(
+                f"{split.source} has classes that {model_name} does not know: {listed(unknown)}. It knows "
+                f"{listed(known)}. Rename them, or train with --new-head."
+            )
+    elif split.classes and all(map(str.isdecimal, split.classes)):
+        numbers = {name: int(name) for name in split.classes}
+    else:
+        return replace(split, classes=split.classes or known)
+    new = torch.tensor([numbers[names[label]] for label in present])
+    return replace(split, labels=new[torch.searchsorted(torch.tensor(present), split.labels)], classes=known)
+
+
+def _only_numbers_for_names(split: Split, known: tuple[str, ...]) -> bool:
+    """Folders called 0, 1, 2 give class numbers, also to a model that knows its classes by other names."""
+    return bool(split.classes) and all(map(str.isdecimal, split.classes or ())) and not any(map(str.isdecimal, known))
+
+
+def check_labels(split: Split, width: int, model_name: str) -> None:
+    """Refuse labels that `width` outputs cannot stand for. One output stands for two classes."""
+    labels = split.labels
+    if labels.dim() > 1:
+        if labels.shape[1] != width:
+            raise JitkitError(
+                f"{split.source} has {labels.shape[1]} targets for each sample, but {model_name} has {width} "
+                "outputs. Train with --new-head to resize its last layer."
+            )
+        return
+    beyond = ((labels >= max(width, 2)) | (labels < 0)).nonzero()
+    if len(beyond):
+        index = int(beyond[0])
+        label = int(labels[index])
+        name = f" ({split.classes[label]})" if split.classes and 0 <= label < len(split.classes) else ""
+        raise JitkitError(
+            f"{split.source} has the label {label}{name} at {split.images.name(int(split.rows[index]))}, but "
+            f"{model_name} has only {width} output(s), for labels 0 to {max(width, 2) - 1}. "
+            "Train with --new-head to resize its last layer to the data's classes."
+        )

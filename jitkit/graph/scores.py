@@ -1,0 +1,139 @@
+"""Finding a classifier's logits: which output holds the scores, and what the file does to them last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from jitkit.graph.intercept import Calls
+from jitkit.isolation import evaluating
+from jitkit.state import find_state, name_of
+from jitkit_converters.errors import JitkitError
+
+Kind = Literal["logits", "softmax", "sigmoid", "log_sigmoid"]
+"""How the output follows from the logits. Log-probabilities count as logits, since they have the same softmax."""
+
+_ENDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda x: x.softmax(-1),
+    "log_softmax": lambda x: x.log_softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "log": torch.log,
+    "exp": torch.exp,
+}
+_KINDS: dict[tuple[str, ...], Kind] = {
+    ("softmax", "log"): "logits",
+    ("softmax", "log_softmax"): "logits",
+    ("softmax", "softmax"): "softmax",
+    ("log_softmax", "exp"): "softmax",
+    ("sigmoid", "log"): "log_sigmoid",
+    ("softmax",): "softmax",
+    ("log_softmax",): "logits",
+    ("sigmoid",): "sigmoid",
+}
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How to get logits from a model."""
+
+    output: int
+    """The position of the scores among all outputs."""
+    width: int
+    outputs: int = 1
+    rank: int = 2
+    kind: Kind = "logits"
+    cut: tuple[str, ...] = ()
+    """The last calls of a forward pass, which are skipped so that their input comes out."""
+    calls: int = 0
+    """How many calls of that sort one pass makes in all."""
+
+    def scores(self, outputs: Any) -> Tensor:
+        """The scores as the file gives them, as [N, K] wherever all other axes have size 1."""
+        return _as_rows(tree_leaves(outputs)[self.output])
+
+    def logits(self, model: Callable[..., Any], *inputs: Any) -> Tensor:
+        """Run `model` up to its logits. Taking the logarithm afterwards would lose what the softmax rounded to 0."""
+        if not self.cut:
+            return self.recovered(model(*inputs))
+        with Calls(_ENDINGS, lambda position: position % self.calls >= self.calls - len(self.cut)) as calls:
+            outputs = model(*inputs)
+        if not calls.seen or len(calls.seen) % self.calls:
+            raise JitkitError(
+                f"The model's path to its final {self.cut[0]} changes from call to call, so its logits cannot be "
+                "told. In Python, give fit a loss function of your own."
+            )
+        return self.scores(outputs)
+
+    def recovered(self, outputs: Any) -> Tensor:
+        """Logits from finished outputs, as far as rounding has left them."""
+        scores = self.scores(outputs)
+        if self.kind == "logits":
+            return scores
+        tiny = torch.finfo(scores.dtype).tiny
+        if self.kind == "softmax":
+            return scores.clamp_min(tiny).log()
+        chance = scores.exp() if self.kind == "log_sigmoid" else scores
+        return chance.clamp_min(tiny).log() - (1 - chance).clamp_min(tiny).log()
+
+
+def find_ending(model: nn.Module, inputs: tuple[Any, ...], output: int | None = None, classes: int = 0) -> Ending:
+    """Of several outputs, the first with one score for each of `classes` is taken, or else the first with rows."""
+    with evaluating(model), Calls(_ENDINGS) as calls:
+        outputs = model(*inputs)
+    index = _choose_output(model, tree_leaves(outputs), output, classes)
+    scores = _as_rows(tree_leaves(outputs)[index])
+    # A model that runs once for each sample repeats its calls.
+    seen = _shortest_period(calls.seen) if _loops(model) else calls.seen
+    plain = Ending(index, scores.shape[-1], len(tree_leaves(outputs)), scores.dim())
+    for cut, kind in _KINDS.items():
+        if tuple(seen[-len(cut) :]) == cut:
+            ending = replace(plain, kind=kind, cut=cut, calls=len(seen))
+            if _reproduces(ending, model, inputs, scores):
+                return ending
+    sums_to_one = scores.shape[-1] > 1 and (scores >= 0).all() and ((scores.sum(-1) - 1).abs() < 2e-3).all()
+    return replace(plain, kind="softmax") if sums_to_one else plain
+
+
+def _choose_output(model: nn.Module, leaves: list[Any], asked: int | None, classes: int) -> int:
+    floats = {i: _as_rows(v) for i, v in enumerate(leaves) if isinstance(v, Tensor) and v.is_floating_point()}
+    if asked is not None and asked not in floats:
+        raise JitkitError(f"Output {asked} of {name_of(model)} holds no scores. Those that may: {sorted(floats)}.")
+    if not floats:
+        raise JitkitError(f"{name_of(model)} returns no floating-point scores, only decisions, so it has no loss.")
+    rows = [i for i, scores in floats.items() if scores.dim() == 2]
+    fitting = [i for i in rows if floats[i].shape[1] == classes]
+    return asked if asked is not None else (fitting or rows or list(floats))[0]
+
+
+def _reproduces(ending: Ending, model: nn.Module, inputs: tuple[Any, ...], scores: Tensor) -> bool:
+    try:
+        with evaluating(model):
+            result = ending.logits(model, *inputs)
+    except Exception:  # Without that call, the rest of the model can fail in any way.
+        return False
+    for name in ending.cut:
+        result = _ENDINGS[name](result)
+    return result.shape == scores.shape and torch.allclose(result, scores, rtol=2e-3, atol=1e-6)
+
+
+def _loops(model: nn.Module) -> bool:
+    state = find_state(model)
+    return state is not None and state.batch_method == "looped"
+
+
+def _shortest_period(names: list[str]) -> list[str]:
+    lengths = (n for n in range(1, len(names) + 1) if names == names[:n] * (len(names) // n))
+    return names[: next(lengths, 0)]
+
+
+def _as_rows(scores: Tensor) -> Tensor:
+    if scores.dtype in (torch.float16, torch.bfloat16):
+        scores = scores.float()
+    if scores.dim() < 2:
+        return scores.reshape(-1, 1)
+    return scores.flatten(1) if scores.dim() > 2 and sum(size != 1 for size in scores.shape[1:]) <= 1 else scores

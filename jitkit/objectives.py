@@ -1,0 +1,136 @@
+"""Losses, and what each takes from a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from jitkit.data.batches import sample_count
+from jitkit.graph.scores import Ending
+from jitkit_converters.errors import JitkitError
+
+Loss = str | Callable[[Any, Any], Tensor]
+_IGNORED = -100  # torch's mark for a position that has no label.
+_ALIASES = {
+    "ce": "cross-entropy",
+    "cross-entropy": "cross-entropy",
+    "bce": "bce",
+    "binary-cross-entropy": "bce",
+    "mse": "mse",
+    "mean-squared-error": "mse",
+}
+_ON_LOGITS = (functional.cross_entropy, functional.binary_cross_entropy_with_logits)
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    name: str
+    """ "cross-entropy", "bce", "mse", or "custom" for `function`."""
+    function: Callable[[Any, Any], Tensor] | None = None
+    smoothing: float = 0.0
+    class_weights: Tensor | None = None
+
+    @property
+    def takes(self) -> Literal["logits", "scores", "outputs"]:
+        if self.function is None:
+            return "scores" if self.name == "mse" else "logits"
+        on_logits = self.function in _ON_LOGITS or isinstance(self.function, nn.CrossEntropyLoss | nn.BCEWithLogitsLoss)
+        return "logits" if on_logits else "outputs"
+
+    def run(self, ending: Ending, model: Callable[..., Any], *inputs: Any) -> Any:
+        """Call `model` for what this loss takes."""
+        if self.takes == "logits":
+            return ending.logits(model, *inputs)
+        return ending.scores(model(*inputs)) if self.takes == "scores" else model(*inputs)
+
+    def __call__(self, result: Any, targets: Any) -> Tensor:
+        """The mean loss of a batch."""
+        if self.function is not None:
+            squeezed = self.takes == "logits" and result.numel() == targets.numel()
+            return self.function(result.reshape(targets.shape) if squeezed else result, targets)
+        weights = None if self.class_weights is None else self.class_weights.to(result, non_blocking=True)
+        if self.name == "cross-entropy":
+            logits, targets = as_class_rows(result, targets)
+            return functional.cross_entropy(logits, targets, weights, label_smoothing=self.smoothing)
+        targets = as_values(result, targets)
+        if self.name == "mse":
+            return functional.mse_loss(result, targets)
+        if weights is not None and result.shape[-1] == 1:
+            weights = torch.lerp(weights[0], weights[1], targets)
+        smoothed = targets * (1 - self.smoothing) + self.smoothing / 2 if self.smoothing else targets
+        return functional.binary_cross_entropy_with_logits(result, smoothed, weights)
+
+    def weight(self, targets: Any) -> Tensor | float:
+        """What the mean divides by, up to a constant. Weighted by it, means of parts add up to that of the whole."""
+        if self.name != "cross-entropy" or targets.is_floating_point():
+            return float(sample_count(targets))
+        labelled = targets != _IGNORED
+        if self.class_weights is None:
+            return labelled.sum()
+        return (self.class_weights.to(targets.device, non_blocking=True)[targets.clamp_min(0).long()] * labelled).sum()
+
+
+def choose_objective(loss: Loss, targets: Any, width: int) -> Objective:
+    """With "auto": the loss that these targets and `width` outputs call for."""
+    if not isinstance(loss, str):
+        return Objective("custom", loss)
+    if not isinstance(targets, Tensor):
+        raise JitkitError(f"The targets are a {type(targets).__name__}, not a tensor. Give a loss function for them.")
+    if loss != "auto":
+        name = _ALIASES.get(loss.lower().replace("_", "-"))
+        if name is None:
+            raise JitkitError(f"There is no loss called {loss}. Use auto, cross-entropy, bce or mse.")
+    elif targets.is_floating_point() or targets.shape[1:] == (width,):
+        name = "bce" if bool(((targets == 0) | (targets == 1)).all()) else "mse"
+    else:
+        name = "bce" if width == 1 else "cross-entropy"
+    if name == "cross-entropy" and width == 1:
+        raise JitkitError("Cross-entropy over one output is always 0. Use --loss bce, or --new-head.")
+    if name == "bce" and targets.is_floating_point() and not bool(((targets >= 0) & (targets <= 1)).all()):
+        raise JitkitError("Binary cross-entropy needs targets between 0 and 1. Use --loss mse for other values.")
+    return Objective(name)
+
+
+def class_weights(asked: str | Sequence[float], labels: Tensor | None, width: int) -> Tensor:
+    """The given weights, or for "balanced" those that make each class count alike."""
+    count = max(width, 2)
+    if isinstance(asked, str):
+        if labels is None or labels.dim() > 1:
+            raise JitkitError("Balanced class weights need images with one label each. Give the weights as numbers.")
+        sizes = labels.bincount(minlength=count)
+        return torch.where(sizes > 0, len(labels) / (sizes * (sizes > 0).sum()), 1.0)
+    if len(asked) != count:
+        raise JitkitError(f"{len(asked)} class weights were given, but the model has {count} classes.")
+    return torch.tensor(asked, dtype=torch.float32)
+
+
+def as_class_rows(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits as [M, K] with a target for each row, also where there is one for each token or pixel."""
+    if targets.is_floating_point() and targets.shape == logits.shape:
+        return logits.flatten(0, -2), targets.flatten(0, -2).to(logits.dtype)
+    if logits.dim() > 2 and targets.shape != logits.shape[:-1]:
+        logits = logits.movedim(1, -1)
+    if targets.numel() != logits.shape[:-1].numel() or targets.is_floating_point():
+        raise _mismatch(logits, targets)
+    return logits.flatten(0, -2), targets.flatten().long()
+
+
+def as_values(result: Tensor, targets: Tensor) -> Tensor:
+    """A target for each element of `result`; class numbers become one-hot rows. Nothing is broadcast."""
+    if not targets.is_floating_point() and result.shape[-1] > 1 and targets.numel() == result.shape[:-1].numel():
+        targets = functional.one_hot(targets.long(), result.shape[-1])
+    if [size for size in targets.shape if size != 1] != [size for size in result.shape if size != 1]:
+        raise _mismatch(result, targets)
+    return targets.reshape(result.shape).to(result.dtype)
+
+
+def _mismatch(result: Tensor, targets: Tensor) -> JitkitError:
+    return JitkitError(
+        f"Targets of shape {list(targets.shape)} ({targets.dtype}) do not fit the model's output of shape "
+        f"{list(result.shape)} under this loss. Choose another loss, or use --new-head."
+    )

@@ -1,0 +1,1 @@
+"""Files about a run or its results: a web page, a table, and curves for TensorBoard."""

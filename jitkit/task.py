@@ -1,0 +1,139 @@
+"""How data meets a model: the preprocessing, the scores, the classes and the loss."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from jitkit.data.batches import LoaderBatches, Shard
+from jitkit.data.classes import Classes, check_labels, class_count, renumbered
+from jitkit.data.layout import Layout, Preprocessing, choose_layout
+from jitkit.data.normalization import Channels, Normalization, asked_normalization
+from jitkit.data.reading import load_data
+from jitkit.data.split import Data, Split
+from jitkit.devices import device_of
+from jitkit.graph.scores import Ending, find_ending
+from jitkit.objectives import Loss, Objective, choose_objective
+from jitkit.presets import Sample, guess_normalization
+from jitkit.probes import GivenShapes
+from jitkit.progress import Progress
+from jitkit.state import find_state, name_of, record_of
+from jitkit_converters.errors import JitkitError
+
+DataLike = Data | Split | str | os.PathLike[str] | Iterable[Any] | Dataset[Any]
+ShapeLike = str | Sequence[int] | GivenShapes
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """What a user may say about how to feed a model."""
+
+    normalize: str | Normalization = "auto"
+    mean: Channels = None
+    std: Channels = None
+    input_shape: ShapeLike = None
+    """Batch first: (1, 3, 224, 224) or "1,3,224,224"."""
+    output_index: int | None = None
+    """Which of several outputs holds the scores."""
+
+    @property
+    def shapes(self) -> Any:
+        given: Any = self.input_shape
+        return [given] if given and (isinstance(given, str) or isinstance(given[-1], int)) else given or None
+
+
+@dataclass(frozen=True)
+class Task:
+    ending: Ending
+    objective: Objective
+    preprocessing: Preprocessing | None = None
+    """None for batches from a DataLoader, which go to the model as they are."""
+    classes: Classes = None
+
+
+def image_ending(model: nn.Module, layout: Layout, feeding: Feeding, classes: int, progress: Progress) -> Ending:
+    asked = record_of(model).output if feeding.output_index is None else feeding.output_index
+    inputs = (layout.blank(3, device_of(model)),)
+    ending = find_ending(model, inputs, asked, classes)
+    if ending.rank != 2:
+        raise JitkitError(
+            f"{name_of(model)} is no classifier: it returns {ending.rank - 1} axes for each image, not a row of "
+            "scores. In Python, jitkit.fit takes a DataLoader and a loss of your own."
+        )
+    if asked is None and ending.outputs > 1:
+        progress.chose("output", ending.output, f"of {ending.outputs}, counted from 0; --output-index picks another")
+    return ending
+
+
+def choose_preprocessing(
+    model: nn.Module, layout: Layout, ending: Ending, feeding: Feeding, sample: Sample, progress: Progress
+) -> Preprocessing:
+    normalization = asked_normalization(feeding.normalize, feeding.mean, feeding.std)
+    if normalization is None:
+        normalization, reason = record_of(model).normalization, "the file's record"
+        if normalization is None:
+            normalization, reason = guess_normalization(model, layout, ending, sample)
+        progress.chose("normalisation", normalization, reason)
+    return Preprocessing(layout, normalization)
+
+
+def image_task(
+    model: nn.Module, splits: list[Split], feeding: Feeding, loss: Loss, progress: Progress
+) -> tuple[Task, list[Split]]:
+    """The task, and the splits with the model's class numbers. Presets are tried on the first split."""
+    for split in splits:
+        if not len(split):
+            raise JitkitError(f"{split.source} has an empty split.")
+    record = record_of(model)
+    layout = choose_layout(model, splits[0].images.shape, feeding.shapes, progress)
+    ending = image_ending(model, layout, feeding, class_count(splits), progress)
+    splits = [renumbered(split, record.classes, name_of(model)) for split in splits]
+    if loss == "auto" and record.loss and (splits[0].labels.dim() > 1 or record.loss != "mse" or ending.width == 1):
+        loss = record.loss if record.loss != "cross-entropy" or splits[0].labels.dim() == 1 else loss
+    objective = choose_objective(loss, splits[0].labels, ending.width)
+    regression = objective.name in ("mse", "custom") and ending.width == 1 and splits[0].labels.dim() == 1
+    for split in () if regression else splits:
+        check_labels(split, ending.width, name_of(model))
+    sample = Sample.of(splits[0], layout, labelled=not regression)
+    preprocessing = choose_preprocessing(model, layout, ending, feeding, sample, progress)
+    return Task(ending, objective, preprocessing, splits[0].classes), splits
+
+
+def loader_task(model: nn.Module, batches: LoaderBatches, feeding: Feeding, loss: Loss) -> Task:
+    if feeding.normalize != "auto" or feeding.mean is not None or feeding.std is not None:
+        raise JitkitError("Batches from a DataLoader go to the model as they are. Normalise them in the loader.")
+    first = next(batches.epoch())
+    try:
+        ending = find_ending(model, first.inputs, feeding.output_index)
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        shapes = [list(value.shape) if isinstance(value, Tensor) else value for value in first.inputs]
+        raise JitkitError(f"{name_of(model)} fails on the first batch, with inputs {shapes}: {error}") from error
+    return Task(ending, choose_objective(loss, first.whole, ending.width), classes=record_of(model).classes)
+
+
+def as_data(data: DataLike) -> Data | Iterable[Any] | Dataset[Any]:
+    if isinstance(data, str | os.PathLike):
+        return load_data(data)
+    if data is None:
+        raise JitkitError("The data is None: the data set has no such split.")
+    return Data(train=data) if isinstance(data, Split) else data
+
+
+def loader_batches(
+    model: nn.Module, data: Any, batch_size: int, shuffle: bool = False, shard: Shard | None = None
+) -> LoaderBatches:
+    """From a DataLoader, a list of batches, a Dataset, or a tuple of tensors (inputs..., targets)."""
+    if isinstance(data, tuple) and all(isinstance(part, Tensor) for part in data):
+        data = TensorDataset(*data)
+    if isinstance(data, Dataset):
+        data = DataLoader(data, batch_size, shuffle=shuffle and not isinstance(data, IterableDataset))
+    if not isinstance(data, Iterable) or isinstance(data, Tensor):
+        raise JitkitError(f"A {type(data).__name__} is not data. Use jitkit.load_data, or give a DataLoader.")
+    state = find_state(model)
+    names = [spec.name for spec in state.loaded.signature.inputs] if state else []
+    return LoaderBatches(data, names, device_of(model), shard)

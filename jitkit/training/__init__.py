@@ -1,0 +1,1 @@
+"""Fine-tuning: the recipe, the loop, checkpoints, and more than one process."""

@@ -1,0 +1,87 @@
+"""Putting a run on its fast paths: rewritten graphs, and a frozen beginning that is computed once."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitkit.data.batches import ImageBatches
+from jitkit.graph.prefix import Halves, cut, holds
+from jitkit.graph.programs import Programs
+from jitkit.isolation import unchanged
+from jitkit.training.network import Network
+from jitkit.training.recipe import Recipe
+
+Forward = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Paths:
+    train: Forward
+    val: Forward
+    choices: tuple[str, ...] = ()
+
+
+def accelerate(network: Network, train: ImageBatches, val: ImageBatches | None, recipe: Recipe) -> Paths:
+    model, programs = network.model, Programs(network.model, network.plain, rewrite=recipe.fast)
+    budget, choices, forwards = recipe.cache_mb << 20, [], []
+    partly_frozen = len(network.trained) + len(network.low_rank.names if network.low_rank else ()) < len(network.rows())
+    for name, batches in (("training", train), ("validation", val)):
+        forwards.append(programs.__call__)
+        if batches is None:
+            continue
+        with unchanged(model), torch.set_grad_enabled(batches is train):
+            model.train(batches is train)
+            batches.keep_on_device()
+            if recipe.fast and partly_frozen and recipe.epochs > 1 and not batches.augment:
+                rest = _cache_prefix(network, programs, batches, budget)
+                if rest is not None:
+                    forwards[-1] = rest
+                    budget -= sum(feature.nbytes for feature in batches.features or ())
+                    choices.append(f"frozen layers computed once for {name}")
+                    continue
+            # Not by the number of epochs, so that a short run does just what the start of a longer one does.
+            size, calls = Counter(batches.own_sizes()).most_common(1)[0]
+            example = batches.inputs(torch.arange(size))
+            if recipe.compile and batches is train:
+                programs.compile(example)
+            else:
+                programs.prepare(example, calls)
+    return Paths(forwards[0], forwards[1], (*programs.rewrites, *choices))
+
+
+def _cache_prefix(network: Network, programs: Programs, batches: ImageBatches, budget: int) -> Forward | None:
+    """Gives `batches` the features of its samples, and returns what takes those; or None, and changes nothing."""
+    changing = [*network.optimized().values(), *network.changing_buffers]
+    halves: dict[int, Halves] = {}
+    for size in dict.fromkeys(batches.own_sizes()):
+        example = batches.inputs(torch.arange(size))
+        graph = programs.graph(example)
+        found = None if graph is None else cut(graph, changing)
+        if graph is None or found is None or any(found.shapes != other.shapes for other in halves.values()):
+            return None
+        needed = sum(map(math.prod, found.shapes)) * example.element_size() * len(batches.split)
+        if needed > budget or (not halves and (size < 2 or not holds(found, graph, example))):
+            return None
+        halves[size] = found
+    size, first = next(iter(halves.items()))
+    batches.features = _features(first.prefix, batches, size)
+    return lambda *features: halves[len(features[0])].rest.forward(*features)
+
+
+@torch.no_grad()
+def _features(prefix: Forward, batches: ImageBatches, size: int) -> list[Tensor]:
+    """In fixed batches, so that a resumed run gets the same bits."""
+    count, stores = len(batches.split), list[Tensor]()
+    for start, inputs in zip(range(0, count, size), batches.padded_inputs(size), strict=True):
+        features = prefix(inputs)
+        stores = stores or [feature.new_empty(count, *feature.shape[1:]) for feature in features]
+        for store, feature in zip(stores, features, strict=True):
+            store[start : start + size] = feature[: count - start]
+    return stores

@@ -1,0 +1,175 @@
+"""`fit`: fine-tune a model in place."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from jitkit.adapt.usage import requiring_grad
+from jitkit.data.batches import ImageBatches
+from jitkit.data.split import Data
+from jitkit.devices import device_of, explaining_memory
+from jitkit.objectives import Loss
+from jitkit.progress import Progress, Silent
+from jitkit.task import DataLike, Feeding, as_data
+from jitkit.training import processes
+from jitkit.training.acceleration import Paths, accelerate
+from jitkit.training.checkpoint import Checkpoint, differences, prepare_folder, read_checkpoint
+from jitkit.training.history import History
+from jitkit.training.job import Job, Request, prepare
+from jitkit.training.loop import Callback, Loop
+from jitkit.training.optimizers import OptimizerLike, make_optimizer
+from jitkit.training.recipe import Recipe
+from jitkit.training.step import Stepper
+from jitkit_converters.errors import JitkitError
+
+
+def fit(
+    model: nn.Module,
+    data: DataLike,
+    *,
+    val: DataLike | None = None,
+    loss: Loss = "auto",
+    optimizer: OptimizerLike = "adam",
+    callback: Callback | None = None,
+    device: str | torch.device | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> History:
+    """Train `model`, and leave it in eval mode with the weights of its best epoch.
+
+    `data` comes from `load_data`, or is a DataLoader of (inputs..., targets). `loss` and `optimizer` are names, or
+    your own; the optimizer may also be a function of the parameters. `callback` gets each `Epoch`, and ends the run
+    by returning True. `settings` are the flags of `jitkit train`, such as `epochs=3, lr=1e-3, normalize="unit"`:
+    see docs/reference.md.
+    """
+    if not isinstance(model, nn.Module):
+        raise JitkitError(f"fit trains a module, not a {type(model).__name__}. Load the file with jitkit.load first.")
+    own = None if isinstance(optimizer, str) else optimizer
+    if own is not None:
+        _check_own_optimizer(own, settings)
+    settings = {"optimizer": "adam" if own is not None else optimizer, **settings}
+    feeding = Feeding(**{field.name: settings.pop(field.name) for field in fields(Feeding) if field.name in settings})
+    source, held = _sources(data, val)
+    with processes.joined(device or device_of(model)) as target:
+        model.to(target)
+        progress = (progress or Progress()) if processes.this_shard().rank == 0 else Silent()
+        folder = None if checkpoint_dir is None else Path(checkpoint_dir)
+        request = Request(Recipe.of(settings), feeding, loss, folder, progress, own is not None)
+        stored = stored_run(request, resume)
+        job = prepare(model, source, held, request)
+        check_same_run(job, stored)
+        return run(job, stored, own, callback)
+
+
+def stored_run(request: Request, resume: bool) -> Checkpoint | None:
+    """The checkpoint to go on from. An unfinished run is never overwritten."""
+    folder = request.folder
+    if folder is None:
+        if resume:
+            raise JitkitError("--resume needs the --checkpoint-dir of the run to go on with.")
+        return None
+
+    def read() -> Checkpoint | None:
+        prepare_folder(folder)
+        stored = read_checkpoint(folder)
+        if stored is not None and not resume and not stored.position.finished:
+            raise JitkitError(f"{folder} holds an unfinished run. Go on with --resume, or name another folder.")
+        return stored if resume else None
+
+    stored: Checkpoint | None = processes.from_first(read)
+    if resume and stored is None:
+        request.progress.warn(f"{folder} holds no checkpoint yet, so the run starts from the beginning.")
+    return stored
+
+
+def check_same_run(job: Job, stored: Checkpoint | None) -> None:
+    if stored is not None and (changed := differences(stored.identity, job.identity)):
+        raise JitkitError(
+            f"The checkpoint in {job.folder} is of another run: {'; '.join(changed)}. Resume with the model as it "
+            "was loaded, the same data and the same settings, or name another folder."
+        )
+
+
+def run(job: Job, stored: Checkpoint | None, own_optimizer: Any = None, callback: Callback | None = None) -> History:
+    network, recipe = job.network, job.recipe
+    with requiring_grad(network.model, network.trained.values()), _as_training(network.model, recipe.batch_size):
+        paths = Paths(network.plain, network.plain)
+        if isinstance(job.train, ImageBatches) and (job.val is None or isinstance(job.val, ImageBatches)):
+            paths = accelerate(network, job.train, job.val, recipe)
+        elif recipe.compile:
+            paths = Paths(torch.compile(network.plain), network.plain)
+        stepper = Stepper(network, job.task.objective, _optimizer(job, own_optimizer), recipe)
+        try:
+            history = Loop(job, stepper, paths, callback).run(stored)
+        finally:
+            stepper.finish()
+    before, best = history.initial, history.best
+    if before and best and before.accuracy is not None and (best.val_accuracy or 0) < before.accuracy - 0.01:
+        job.progress.warn(
+            f"Training made the model worse on the validation data, from {before.accuracy:.2%} to "
+            f"{best.val_accuracy:.2%} at best. Try a lower --lr."
+        )
+    return history
+
+
+@contextmanager
+def _as_training(model: nn.Module, batch_size: int) -> Iterator[None]:
+    """Gradients on, and a GPU's kernels repeatable. Afterwards the caller's random state and switches are back."""
+    device, cudnn = device_of(model), torch.backends.cudnn
+    flags = partial(cudnn.flags, enabled=cudnn.enabled, deterministic=True, allow_tf32=cudnn.allow_tf32)
+    try:
+        with (
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            flags() if device.type == "cuda" else nullcontext(),
+            torch.enable_grad(),
+            explaining_memory(batch_size),
+        ):
+            yield
+    finally:
+        model.eval()
+        model.zero_grad()
+
+
+def _optimizer(job: Job, own: Any) -> Optimizer:
+    recipe, tensors = job.recipe, job.network.optimized()
+    if own is not None:
+        made: Optimizer = own if isinstance(own, Optimizer) else own(list(tensors.values()))
+        held = {id(parameter) for group in made.param_groups for parameter in group["params"]}
+        if held.isdisjoint(map(id, tensors.values())):
+            raise JitkitError("The optimizer holds none of the parameters to be trained. Make it from this model's.")
+        return made
+    rate = recipe.lr or 0.0
+    in_body = {name for name in tensors if name.rsplit(".lora_")[0] not in job.network.head and recipe.body_lr}
+    head = [tensor for name, tensor in tensors.items() if name not in in_body]
+    body = [tensor for name, tensor in tensors.items() if name in in_body]
+    return make_optimizer(recipe, [(head, rate), (body, recipe.body_lr or rate)])
+
+
+def _check_own_optimizer(optimizer: Any, settings: dict[str, Any]) -> None:
+    for name in ("lr", "body_lr", "momentum", "weight_decay"):
+        if settings.get(name) is not None:
+            raise JitkitError(f"{name} is set in your own optimizer, so it cannot be given to fit as well.")
+    if isinstance(optimizer, Optimizer) and (settings.get("new_head") or settings.get("lora")):
+        raise JitkitError(
+            "new_head and lora make parameters that your optimizer does not hold. "
+            "Pass a function instead: optimizer=lambda parameters: torch.optim.Adam(parameters)."
+        )
+
+
+def _sources(data: DataLike, val: DataLike | None) -> tuple[Any, Any]:
+    source, held = as_data(data), None if val is None else as_data(val)
+    if held is not None and isinstance(source, Data) != isinstance(held, Data):
+        raise JitkitError("The training and validation data must both come from load_data, or both be DataLoaders.")
+    return source, (held.val or held.test or held.train) if isinstance(held, Data) else held

@@ -1,0 +1,99 @@
+"""One optimizer step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from jitkit.data.batches import Batch
+from jitkit.devices import device_of
+from jitkit.objectives import Objective
+from jitkit.training.network import Network
+from jitkit.training.processes import this_shard
+from jitkit.training.recipe import Recipe
+
+_LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Stepper:
+    def __init__(self, network: Network, objective: Objective, optimizer: Optimizer, recipe: Recipe) -> None:
+        self._objective, self._recipe, self.optimizer = objective, recipe, optimizer
+        self._device, self._processes = device_of(network), this_shard().count
+        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.base_rates = [group["lr"] for group in optimizer.param_groups]
+        self.scaler = torch.amp.GradScaler(self._device.type, enabled=recipe.precision == "fp16")
+        self._forward: nn.Module = network
+        if self._processes > 1:
+            # Stored code may branch, so which parameters a batch uses is not known beforehand.
+            self._forward = DistributedDataParallel(network, broadcast_buffers=False, find_unused_parameters=True)
+
+    def __call__(self, batches: Sequence[Batch], factor: float) -> tuple[Tensor, float]:
+        """A step on the mean loss of all samples, in all `batches` and processes, at `factor` times the rates.
+
+        Gives this process's part of the summed loss, which stays on the device, and what the sum is divided by.
+        """
+        total = sum(float(self._objective.weight(batch.whole)) for batch in batches)
+        summed = torch.zeros((), device=self._device)
+        self.optimizer.zero_grad()
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else self._without_exchange():
+                loss = self._summed_loss(batch)
+                # DistributedDataParallel averages the processes' gradients, where their sum is wanted.
+                self.scaler.scale(loss * (self._processes / (total or 1))).backward()
+            summed += loss.detach()
+        self._clip()
+        for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
+            group["lr"] = rate * factor
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return summed, total
+
+    def _summed_loss(self, batch: Batch) -> Tensor:
+        dtype = _LOW_PRECISION.get(self._recipe.precision)
+        with torch.autocast(self._device.type, dtype) if dtype else nullcontext():
+            result = self._forward(*batch.inputs)
+        if dtype and isinstance(result, Tensor):
+            result = result.float()
+        loss = self._objective(result, batch.targets)
+        if loss.dim():
+            loss = loss.mean()
+        return loss * (self._objective.weight(batch.targets) * batch.counted)
+
+    def _without_exchange(self) -> AbstractContextManager[Any]:
+        return self._forward.no_sync() if isinstance(self._forward, DistributedDataParallel) else nullcontext()
+
+    def _clip(self) -> None:
+        if self._recipe.clip_value or self._recipe.clip_norm:
+            self.scaler.unscale_(self.optimizer)
+        if self._recipe.clip_value:
+            nn.utils.clip_grad_value_(self._parameters, self._recipe.clip_value)
+        if self._recipe.clip_norm:
+            nn.utils.clip_grad_norm_(self._parameters, self._recipe.clip_norm)
+
+    def finish(self) -> None:
+        """Give a user's own optimizer its rates back."""
+        for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
+            group["lr"] = rate
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The optimizer's tensors, and its other values."""
+        stored = self.optimizer.state_dict()["state"]
+        flat = {f"{index}/{key}": value for index, values in stored.items() for key, value in values.items()}
+        tensors = {name: value for name, value in flat.items() if isinstance(value, Tensor)}
+        others = {name: value for name, value in flat.items() if name not in tensors}
+        return tensors, {"optimizer": others, "scaler": self.scaler.state_dict()}
+
+    def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
+        state: dict[int, dict[str, Any]] = {}
+        for name, value in (tensors | values["optimizer"]).items():
+            index, _, key = name.partition("/")
+            state.setdefault(int(index), {})[key] = value
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+        if values["scaler"]:
+            self.scaler.load_state_dict(values["scaler"])
