@@ -128,7 +128,7 @@ def measured_split(data: Data) -> Split:
 def evaluate_batches(runtime: Runtime, task: Task, batches: Batches, top_k: int = 5) -> Evaluation:
     with evaluating(runtime.model), explaining_memory(getattr(batches, "size", None)):
         tally = measure(runtime.forward(task, len(batches)), batches.epoch(), Tally(task.objective, task.ending, top_k))
-    normalization = task.preprocessing and str(task.preprocessing.normalization)
+    normalization = str(task.preprocessing.normalization) if task.preprocessing else None
     return replace(
         tally.result(task.classes), runtime=runtime.name, device=str(runtime.device), normalization=normalization
     )

@@ -50,7 +50,7 @@ def _numbers(fields: dict[str, Any], *names: str) -> list[tuple[float, ...]]:
 
 
 def _one_of(kind: type, value: Any) -> Any:
-    if value is not None and (type(value) is not kind or (kind is int and value < 0)):
+    if value is not None and (type(value) is not kind or (isinstance(value, int) and value < 0)):
         raise TypeError(f"{value!r} is no valid {kind.__name__}")
     return value
 

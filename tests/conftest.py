@@ -1,9 +1,14 @@
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
+
+# The tests run side by side, and their models are too small to gain from threads. Programs that they start inherit it.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

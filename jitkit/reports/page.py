@@ -97,7 +97,7 @@ def _training(history: History) -> str:
         values = [(0, start), *((epoch.epoch, getattr(epoch, name)) for epoch in history.epochs)]
         return [(number, value) for number, value in values if value is not None]
 
-    accuracy = points("val_accuracy", history.initial and history.initial.accuracy)
+    accuracy = points("val_accuracy", history.initial.accuracy if history.initial else None)
     charts = (
         line_chart("Loss", {"training loss": points("loss"), "validation loss": points("val_loss")}, ".3g"),
         line_chart("Accuracy", {"validation accuracy": accuracy}, ".1%"),
@@ -151,7 +151,8 @@ def _mistake(mistake: Mistake, result: Evaluation, split: Split) -> str:
     source = "/".join(Path(split.images.name(row)).parts[-2:])
     return (
         f'<figure><img alt="{true}" src="data:image/png;base64,{_picture(split, row)}"><figcaption>'
-        f"<b>{true}</b>, taken for {said} ({mistake.score:.0%})<br><small>{escape(source)}</small></figcaption></figure>"
+        f"<b>{true}</b>, taken for {said} ({mistake.score:.0%})<br><small>{escape(source)}</small>"
+        "</figcaption></figure>"
     )
 
 

@@ -113,8 +113,8 @@ class Loop:
         epoch = Epoch(
             epoch=number,
             loss=position.loss_sum / (position.weight_sum or 1),
-            val_accuracy=result and result.accuracy,
-            val_loss=result and result.loss,
+            val_accuracy=result.accuracy if result else None,
+            val_loss=result.loss if result else None,
             seconds=position.seconds + time.perf_counter() - started,
             lr=float(self._stepper.base_rates[0]) * rate_factor(self._recipe, number * steps - 1, steps),
         )
@@ -175,8 +175,9 @@ class Loop:
         position, rate = self._position, float(self._stepper.base_rates[0])
         kept = f"of epoch {position.best_epoch}" if position.best_epoch else "from before training"
         return DivergedError(
-            f"{what} in epoch {len(position.epochs) + 1}, by step {position.step}, so the run has stopped and keeps the "
-            f"weights {kept}. Try a lower rate (--lr {rate / 10:g}), --clip-norm 1 or --warmup 1, and check --normalize.",
+            f"{what} in epoch {len(position.epochs) + 1}, by step {position.step}, so the run has stopped and keeps "
+            f"the weights {kept}. Try a lower rate (--lr {rate / 10:g}), --clip-norm 1 or --warmup 1, "
+            "and check --normalize.",
             self._history(),
         )
 

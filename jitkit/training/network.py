@@ -105,7 +105,7 @@ class Network(nn.Module):
         self.no_gradient = tuple(name for name in dead if not name.endswith(".lora_down"))
         if not reached:
             raise JitkitError(
-                f"No gradient reaches the parameters to be trained in {name_of(self.model)}: {listed(self.no_gradient)}."
+                f"No gradient reaches any trained parameter of {name_of(self.model)}: {listed(self.no_gradient)}."
             )
         if self.no_gradient:
             progress.warn(
