@@ -3,8 +3,8 @@
 Records compare by identity: one stored value is one record, however often the pickle refers to it.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -132,3 +132,31 @@ def untagged(value: Any) -> Any:
     if isinstance(value, Reduced) and value.function.module == "torch.jit._pickle":
         return value.arguments[0]
     return value
+
+
+def substituted(value: Any, new: Mapping[Any, Any], done: dict[int, Any] | None = None) -> Any:
+    """`value` with `new` records in place of some tensors and objects. A part without any stays the same object."""
+    if isinstance(value, StoredTensor | StoredObject) and value in new:
+        return new[value]
+    inner = parts(value)
+    if not inner:
+        return value
+    done = {} if done is None else done
+    if id(value) not in done:
+        items = [substituted(part, new, done) for part in inner]
+        same = all(a is b for a, b in zip(items, inner, strict=True))
+        done[id(value)] = value if same else _with_parts(value, items)
+    return done[id(value)]
+
+
+def _with_parts(value: Any, items: list[Any]) -> Any:
+    match value:
+        case dict():
+            return dict(zip(items[: len(value)], items[len(value) :], strict=True))
+        case StoredObject():
+            return StoredObject(value.kind, items[0])
+        case Reduced():
+            return Reduced(value.function, items[0])
+        case StoredTensor():
+            return replace(value, quantizer=tuple(items))
+    return type(value)(items)

@@ -1,0 +1,185 @@
+"""Writing a module back into the archive that it came from."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from jitkit_converters.errors import JitkitError
+from jitkit_converters.hub import Finding, Loaded
+from jitkit_converters.torchscript import legacy
+from jitkit_converters.torchscript.archive import write_archive
+from jitkit_converters.torchscript.constants import ConstantPlan
+from jitkit_converters.torchscript.contents import RECORD, Contents
+from jitkit_converters.torchscript.faults import printable
+from jitkit_converters.torchscript.objects import ScriptModule, as_parameter, assign, attribute
+from jitkit_converters.torchscript.pickling import dumps, raw_bytes
+from jitkit_converters.torchscript.shapes import OutputSizes
+from jitkit_converters.torchscript.snapshot import Snapshot, misfit
+from jitkit_converters.torchscript.stored import StoredTensor, substituted, tensors_in
+from jitkit_converters.torchscript.storing import Storing
+from jitkit_converters.torchscript.syntax import literal_of
+
+Edits = Mapping[str, list[tuple[ast.expr, str]]]
+
+
+@dataclass(frozen=True, eq=False)
+class ArchiveOrigin:
+    contents: Contents
+    plan: ConstantPlan
+    text: str
+    """The translated code."""
+    mode_edits: Edits
+    output_sizes: OutputSizes
+    loaded: Mapping[str, Any]
+    """The fields of `Loaded`, less the module and the origin."""
+    bytecode_matches: Mapping[Any, Any]
+    packed_contents: Contents | None
+    """The file as it is, where `contents` has plain operators in place of XNNPACK's."""
+    kept: Mapping[str, bytes]
+    """The storages with bytes that the module does not hold."""
+
+    format = "torchscript"
+
+    def keeping_unheld(self, module: nn.Module, storages: Mapping[str, Tensor]) -> ArchiveOrigin:
+        """This origin with `kept` filled in, as a trial walk through the fresh `module` shows."""
+        storing = self._storing()
+        self._snapshot(module, storing)
+        held = storing.places()
+        unheld = {tensor.storage.entry for tensor in self._stored_tensors() if tensor.place not in held}
+        return replace(self, kept={entry: bytes(raw_bytes(storages[entry])) for entry in unheld})
+
+    def code(self, module: nn.Module) -> str:
+        return self.text
+
+    def write(self, module: nn.Module, path: Path, metadata: str | None) -> list[Finding]:
+        storing = self._storing()
+        snapshot, trees = self._snapshot(module, storing)
+        _check_all_stored(module, snapshot)
+        storing.settle()
+        trees = substituted(trees, storing.moved)
+        edits = self._edits(module, snapshot)
+        entries = self._entries(trees, edits)
+        if metadata is not None:
+            entries[RECORD] = metadata.encode("utf-8", "surrogateescape")
+        used = dict.fromkeys(tensor.storage.entry for tensor in tensors_in(trees))
+        write_archive(path, self.contents.folder, chain(storing.entries(used), entries.items()))
+        return list(self._findings(snapshot))
+
+    def resize_head(self, module: nn.Module, tensors: Mapping[str, Tensor], old: int, new: int) -> Loaded:
+        for name, tensor in tensors.items():
+            path, _, own = name.rpartition(".")
+            layer = module.get_submodule(path)
+            setattr(layer, own, as_parameter(tensor) if own in layer._parameters else tensor)
+            for size in ("out_features", "out_channels", "num_features"):
+                if getattr(layer, size, None) == old:
+                    setattr(layer, size, new)
+        for part in module.modules():
+            if isinstance(part, ScriptModule):
+                self._resize_shapes(part, old, new)
+        return Loaded(module, origin=self, **self.loaded)
+
+    def _resize_shapes(self, module: ScriptModule, old: int, new: int) -> None:
+        sizes = module._jitkit_output_sizes
+        sizes.update(dict.fromkeys([stored for stored, now in sizes.items() if now == old] or [old], new))
+        for qualname, name in self.output_sizes.attributes:
+            if qualname == module._jitkit_name and attribute(module, name) == old:
+                assign(module, name, new)
+
+    @property
+    def _written(self) -> Contents:
+        """Bytecode needs the packed operators, and the runtimes that run bytecode still have them."""
+        return self.packed_contents if self.packed_contents and self.contents.bytecode else self.contents
+
+    def _stored_tensors(self) -> Iterator[StoredTensor]:
+        return tensors_in((self._written.root, self._written.constants, self._written.bytecode))
+
+    def _storing(self) -> Storing:
+        return Storing({*self.contents.entries, *(each.storage.entry for each in self._stored_tensors())}, self.kept)
+
+    def _snapshot(self, module: nn.Module, storing: Storing) -> tuple[Snapshot, tuple[Any, Any, Any]]:
+        snapshot = Snapshot(self.contents, self.plan, storing)
+        root = snapshot.take(self.contents.root, module)
+        constants = substituted(self.contents.constants, snapshot.renewed)
+        if self._written is not self.contents:
+            tensors = {old: new for old, new in snapshot.renewed.items() if type(old) is StoredTensor}
+            root, constants = substituted((self._written.root, self._written.constants), tensors)
+        copies = {}
+        for copy, constant in self.bytecode_matches.items():
+            pairs = [(copy, constant)]
+            if constant not in snapshot.values:
+                pairs = list(zip(tensors_in(copy), tensors_in(constant), strict=True))
+            copies |= {part: snapshot.take(part, snapshot.values[own]) for part, own in pairs if own in snapshot.values}
+        return snapshot, (root, constants, substituted(self.contents.bytecode, copies))
+
+    def _edits(self, module: nn.Module, snapshot: Snapshot) -> Edits:
+        edits = defaultdict(list, {file: [*changes] for file, changes in self.mode_edits.items()})
+        sizes = vars(module)["_jitkit_output_sizes"]
+        for node, file in self.output_sizes.literals.items():
+            if sizes.get(literal_of(node), literal_of(node)) != literal_of(node):
+                edits[file].append((node, str(sizes[literal_of(node)])))
+        if edits and self.contents.bytecode is not None:
+            raise JitkitError(
+                "The code of this mobile file would have to change (its mode, or a shape after the new head), and "
+                "jitkit does not rewrite bytecode.\nSave as .onnx or .pt2, or start from a file without bytecode."
+            )
+        # These constants are only for people to read, and all layers of one class share them.
+        instances = Counter(source for source, _ in snapshot.modules)
+        for source, layer in snapshot.modules if self._written is self.contents else ():
+            for name in ("in_features", "out_features", "out_channels"):
+                node, size = source.values.get(name), vars(layer).get(name)
+                if node and type(size) is int and size != literal_of(node) and instances[source] == 1:
+                    edits[source.file].append((node, str(size)))
+        return edits
+
+    def _entries(self, trees: Any, edits: Edits) -> dict[str, bytes]:
+        contents = self._written
+        entries = dict(contents.entries)
+        for file, changes in edits.items():
+            entries[file] = contents.program.edited(file, changes)
+            entries.pop(f"{file}.debug_pkl", None)  # It locates the old text, and is optional.
+        if contents.is_legacy:
+            pairs = enumerate(zip(trees[1], contents.constants, strict=True))
+            moved = {index: new for index, (new, old) in pairs if new is not old}
+            entries["model.json"] = (
+                legacy.with_tensors(entries["model.json"], moved) if moved else entries["model.json"]
+            )
+            return entries
+        old = (contents.root, contents.constants, contents.bytecode)
+        for name, tree, stored in zip(("data", "constants", "bytecode"), trees, old, strict=True):
+            if tree is not stored:
+                entries[f"{name}.pkl"] = dumps(tree)
+        return entries
+
+    def _findings(self, snapshot: Snapshot) -> Iterator[Finding]:
+        if self.mode_edits:
+            yield Finding(
+                "saved_in_eval_mode", "The training mode that the trace fixed is eval mode in the saved code."
+            )
+        if self.packed_contents and self._written is self.contents:
+            message = "The XNNPACK operators are saved as plain ones, which torch.jit.load takes and phones run too."
+            yield Finding("xnnpack_unpacked", message)
+        if snapshot.changed_state and not self.contents.is_legacy:
+            message = (
+                f"Calls have changed the model's state ({printable(', '.join(snapshot.changed_state))}), and the file "
+                "holds it as it is now. If the model has a method that resets its state, call that before saving."
+            )
+            yield Finding("state_saved", message)
+
+
+def _check_all_stored(module: nn.Module, snapshot: Snapshot) -> None:
+    stored = {id(layer) for _, layer in snapshot.modules}
+    held = {id(value) for value in snapshot.values.values()}
+    for path, layer in module.named_modules():
+        for name, child in layer.named_children() if id(layer) in stored else ():
+            inner = {id(each) for each in chain(child.modules(), child.parameters())}
+            known = name in getattr(layer, "_jitkit_fields", {}).values() or inner & (stored | held)
+            if not known and any(True for _ in child.parameters()):
+                raise misfit(f"{path}.{name}".lstrip("."), "has been added, and the file's code does not use it")
