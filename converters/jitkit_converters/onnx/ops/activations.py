@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import only
+from jitkit_converters.onnx.ops.dtypes import via_float32
 from jitkit_converters.onnx.registry import op
 
 
@@ -118,6 +119,7 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 
 @op("LogSoftmax", since=13)
+@via_float32
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return x.log_softmax(axis)
 

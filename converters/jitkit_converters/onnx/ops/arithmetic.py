@@ -99,7 +99,7 @@ def power(x: Tensor, y: Tensor | float) -> Tensor:
 
 @_binary("Equal")
 def equal(a: Tensor, b: Tensor) -> Tensor:
-    return torch.as_tensor(a == b)  # Strings are numpy arrays.
+    return a == b
 
 
 @_binary("Greater")
@@ -230,13 +230,13 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 def clip(x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None) -> Tensor:
     if isinstance(low, float) and isinstance(high, float) and low < high:
         return torch.nn.functional.hardtanh(x, low, high)  # Its backward pass is one kernel, and clamp's is four.
-    x = x if low is None else x.clamp(min=low)  # type: ignore[arg-type]
-    return x if high is None else x.clamp(max=high)  # type: ignore[arg-type]
+    x = x if low is None else x.clamp(min=low)
+    return x if high is None else x.clamp(max=high)
 
 
 @op("Clip", since=1)
 def clip_to_attributes(x: Tensor, *, min: float | None = None, max: float | None = None) -> Tensor:
-    limits = torch.finfo(torch.float16 if x.dtype == torch.float16 else torch.float32)
+    limits = torch.finfo(x.dtype if x.itemsize == 2 else torch.float32)
     low = limits.min if min is None or min < limits.min else min
     high = limits.max if max is None or max > limits.max else max
     return clip(x, low, high)

@@ -3,37 +3,15 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from jitkit_converters.onnx.ops.arguments import listed, only
+from jitkit_converters.onnx.ops.arguments import listed
 from jitkit_converters.onnx.ops.dtypes import known_type, torch_dtype
 from jitkit_converters.onnx.registry import op
 
 Device = torch.device | None
 _TYPED: dict[str, Any] = {"check": known_type("dtype")}
-
-
-@op("Constant", since=1)
-def constant(
-    *,
-    value: Any = None,
-    value_float: float | None = None,
-    value_floats: list[float] | None = None,
-    value_int: int | None = None,
-    value_ints: list[int] | None = None,
-    value_string: str | None = None,
-    value_strings: list[str] | None = None,
-    device: Device = None,
-) -> Any:
-    if value is not None:
-        return value.to(device) if isinstance(value, Tensor) else value
-    if value_float is not None or value_floats is not None:
-        return torch.tensor(value_floats if value_float is None else value_float, dtype=torch.float32, device=device)
-    if value_int is not None or value_ints is not None:
-        return torch.tensor(value_ints if value_int is None else value_int, dtype=torch.int64, device=device)
-    return np.array(value_strings if value_string is None else value_string, dtype=object)
 
 
 @op("ConstantOfShape", since=9, static=(0,))
@@ -49,17 +27,19 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     return (rows[:, None] + k == columns).to(torch_dtype(dtype) if dtype else x.dtype)
 
 
-@op("Range", since=11, static=(1,), scalars=(2,))
-def arange(start: Tensor, limit: float, delta: Tensor | float, *, stash_type: int = 1) -> Tensor:
-    # `start` stays a tensor because it is what tells the element type.
-    first, end = start.item(), only(limit)
-    step = delta.item() if isinstance(delta, Tensor) else delta
+def range_of_numbers(start: int, limit: int, delta: int, *, dtype: torch.dtype, device: Device = None) -> Tensor:
+    """Range of integers whose type is known, which reads no tensor and so can be captured."""
+    end: Any = torch.sym_max(start, limit) if delta > 0 else torch.sym_min(start, limit)
+    return torch.arange(start, end, delta, dtype=dtype, device=device)
+
+
+@op("Range", since=11)
+def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     if not start.is_floating_point():
-        count = torch.sym_max(-((first - end) // step), 0)
-        return torch.arange(count, dtype=start.dtype, device=start.device) * step + first
-    wide = torch.promote_types(start.dtype, torch.float32)
-    count = max(math.ceil((end - first) / step), 0)
-    return (start.reshape(()) + torch.arange(count, dtype=wide, device=start.device) * delta).to(start.dtype)
+        return range_of_numbers(int(start), int(limit), int(delta), dtype=start.dtype, device=start.device)
+    count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
+    steps = torch.arange(count, dtype=torch.promote_types(start.dtype, torch.float32), device=start.device)
+    return (start.reshape(()) + steps * delta.reshape(())).to(start.dtype)
 
 
 @op("RandomNormal", since=1, **_TYPED)

@@ -6,6 +6,7 @@ The types of fewer than eight bits take one byte for each value. torch names the
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -72,7 +73,7 @@ def from_numpy(array: np.ndarray) -> Any:
         return array
     if array.dtype not in _FROM_NUMPY:
         raise ValueError(f"torch has no type for {array.dtype}")
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=["C", "W"])
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"u{array.itemsize}")).view(_FROM_NUMPY[array.dtype])
@@ -114,6 +115,24 @@ def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
         nearest_even = torch.where(down % 2 == 0, down, up)
         return (nearest_even + 8 * (x.signbit() ^ x.isnan())).to(torch.uint8).view(dtype)
     return x.to(dtype)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    kind = x.device.type
+    active = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if active else nullcontext()
+
+
+def via_float32(function: _Function) -> _Function:
+    """Keep the steps inside an operator from overflowing or cancelling when its first input has 16 bits."""
+
+    @functools.wraps(function)
+    def call(x: Tensor, *inputs: Any, **attributes: Any) -> Tensor:
+        if x.dtype in (torch.float16, torch.bfloat16):
+            return function(x.float(), *inputs, **attributes).to(x.dtype)
+        return function(x, *inputs, **attributes)
+
+    return cast(_Function, call)
 
 
 def via_int64(*, wraps_around: bool = False) -> Callable[[_Function], _Function]:

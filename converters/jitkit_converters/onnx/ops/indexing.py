@@ -73,7 +73,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Tensor:
-    indices = _from_start(indices, x.shape[axis])
+    indices, updates = _from_start(indices, x.shape[axis]), updates.to(x.dtype)  # They differ under autocast.
     if reduction == "none":
         return x.scatter(axis, indices, updates)
     if reduction == "mean":
@@ -86,7 +86,7 @@ def scatter_elements(
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none") -> Tensor:
     coordinates, depth = indices.long().unbind(-1), indices.shape[-1]
     if depth and reduction in ("none", "add"):
-        return x.index_put(coordinates, updates, accumulate=reduction == "add")
+        return x.index_put(coordinates, updates.to(x.dtype), accumulate=reduction == "add")
     count, width = math.prod(x.shape[:depth]), math.prod(x.shape[depth:])
     rows = torch.arange(count, device=x.device).reshape(x.shape[:depth])[coordinates].expand(indices.shape[:-1])
     rows = rows.reshape(-1, 1).expand(-1, width)
@@ -108,7 +108,7 @@ def tensor_scatter(
         positions = positions + write_indices.reshape(-1, *[1] * (update.ndim - 1))
     if mode == "circular":
         positions = positions % cache.shape[axis]
-    return cache.scatter(axis, positions.expand(update.shape), update)
+    return cache.scatter(axis, positions.expand(update.shape), update.to(cache.dtype))
 
 
 def _along(axis: int, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The attention operators of the domain com.microsoft."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -127,11 +127,18 @@ def multi_head_attention(
             key, value = key + bias[width : 2 * width], value + bias[2 * width :]
     q = split_heads(query, num_heads)
     k, v = after_past(past_key, split_heads(key, num_heads)), after_past(past_value, split_heads(value, num_heads))
+    if unidirectional and q.shape[2] != split_heads(key, num_heads).shape[2]:
+        raise ValueError("unidirectional attention with more or fewer new keys than queries has no defined result")
     offset = (0 if past_key is None else past_key.shape[2]) if unidirectional else None
     return _masked_attention((q, k, v), mask, attention_bias, offset, mask_filter_value, scale), k, v
 
 
-@microsoft("RotaryEmbedding")
+def _unscaled(attributes: dict[str, Any]) -> str | None:
+    """`scale`: 1"""
+    return None if attributes.get("scale", 1) == 1 else f"scale={attributes['scale']}"
+
+
+@microsoft("RotaryEmbedding", check=_unscaled)
 def rotary_embedding(
     x: Tensor,
     position_ids: Tensor,
@@ -153,7 +160,7 @@ def rotary_embedding(
 
 
 def _cached(past: Tensor | None, new: Tensor, positions: Tensor, total: int) -> Tensor:
-    cache = new[:, :, :0] if past is None else past
+    cache = new[:, :, :0] if past is None else past.to(new.dtype)
     cache = F.pad(cache, (0, 0, 0, max(total - cache.shape[2], 0)))
     # What lies beyond the last position is left over from padding.
     stale = torch.arange(cache.shape[2], device=new.device) > positions[:, -1:]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jitkit_converters.onnx.ops import recurrent
 from jitkit_converters.onnx.ops.microsoft import microsoft, plus
 from jitkit_converters.onnx.ops.microsoft_attention import self_attention
 from jitkit_converters.onnx.ops.pooling import average_pool, global_average_pool
@@ -239,6 +240,51 @@ def quantized_attention(
         scale=scale,
         num_results=num_results,
     )
+
+
+class _QuantizedLayer(recurrent.Layer):
+    """A recurrent layer that quantizes what it multiplies, the state at every step."""
+
+    grids: tuple[Tensor, Tensor, Tensor, Tensor]
+
+    def project(self, direction: int) -> Tensor:
+        scale, zero = (parameter[direction] for parameter in self.grids[:2])
+        return dynamic_quantize_matmul(self.x, self.w[direction].T, scale, zero, self.w_bias[direction])
+
+    def recur(self, direction: int, h: Tensor) -> Tensor:
+        scale, zero = (parameter[direction] for parameter in self.grids[2:])
+        return dynamic_quantize_matmul(h, self.r[direction].T, scale, zero, self.r_bias[direction])
+
+
+@microsoft("DynamicQuantizeLSTM", weights=(3, 7), check=recurrent.known_activations)
+def dynamic_quantize_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None,
+    sequence_lens: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    peepholes: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
+    *,
+    activation_alpha: recurrent.Floats = None,
+    activation_beta: recurrent.Floats = None,
+    activations: recurrent.Names = None,
+    clip: float | None = None,
+    direction: recurrent.Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: Literal[0] = 0,
+) -> tuple[Tensor, ...]:
+    layer = _QuantizedLayer(x, (w.mT, r.mT, b), sequence_lens, [initial_h, initial_c], direction, layout)
+    layer.grids = (w_scale, w_zero, r_scale, r_zero)
+    names = recurrent.activation_names(activations, ["sigmoid", "tanh", "tanh"], layer.directions)
+    chosen = recurrent.activation_functions(names, activation_alpha, activation_beta)
+    return recurrent.unrolled_lstm(layer, chosen, peepholes, clip, input_forget)
 
 
 def _unpacked(packed: Tensor, bits: int, rows: int) -> Tensor:

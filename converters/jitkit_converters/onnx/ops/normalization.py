@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jitkit_converters.onnx.ops.dtypes import known_type, torch_dtype
+from jitkit_converters.onnx.ops.dtypes import known_type, torch_dtype, via_float32
 from jitkit_converters.onnx.registry import op
 
 
@@ -45,14 +45,13 @@ def batch_normalization(
         # Statistics that the graph computes need a gradient, which torch's kernel does not give.
         factor = scale * torch.rsqrt(var + epsilon)
         return (x * _per_channel(factor, x) + _per_channel(bias - mean * factor, x)).to(x.dtype)
-    if not x.dtype == scale.dtype == mean.dtype:
-        wide = torch.promote_types(mean.dtype, torch.float32)
-        if x.itemsize > 2 or not scale.dtype == mean.dtype == torch.float32:
-            inputs = (tensor.to(wide) for tensor in (x, mean, var, scale, bias))
-            return F.batch_norm(*inputs, training, 1 - momentum, epsilon).to(x.dtype)  # type: ignore[arg-type]
     if epsilon <= 0:
         epsilon = torch.finfo(torch.float32).tiny  # torch refuses 0, which files with folded statistics have.
-    return F.batch_norm(x, mean, var, scale, bias, training, 1 - momentum, epsilon)
+    if scale.dtype == mean.dtype and (x.dtype == mean.dtype or (x.itemsize, mean.itemsize) == (2, 4)):
+        return F.batch_norm(x, mean, var, scale, bias, training, 1 - momentum, epsilon)
+    # The types may differ from opset 15 on. That of the statistics decides, since they are updated in place.
+    y = F.batch_norm(x.to(mean), mean, var, scale.to(mean), bias.to(mean), training, 1 - momentum, epsilon)
+    return y.to(x.dtype)
 
 
 def _on_batch_statistics(
@@ -154,18 +153,21 @@ def rms_normalization(
 
 
 @op("MeanVarianceNormalization", since=9)
+@via_float32
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     deviation, mean = torch.std_mean(x, list(axes), correction=0, keepdim=True)
     return (x - mean) / (deviation + epsilon)
 
 
 @op("LpNormalization", since=1)
+@via_float32
 def lp_normalization(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
     norm = torch.linalg.vector_norm(x, p, axis, keepdim=True)
     return x / norm.masked_fill(norm == 0, 1)
 
 
 @op("LRN", since=1)
+@via_float32
 def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     # torch's own puts the odd channel of an even window on the other side.
     squares = F.pad(x.square().flatten(2).unsqueeze(1), (0, 0, (size - 1) // 2, size // 2))

@@ -1,7 +1,7 @@
 """Pooling."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -60,7 +60,17 @@ def _means(padded: Tensor, window: Window) -> Tensor:
     return window.patches(padded).mean(-1)
 
 
-@op("AveragePool", since=1)
+def _has_one_meaning(attributes: dict[str, Any]) -> str | None:
+    """`dilations` with both `ceil_mode` and `count_include_pad` needs `pads`"""
+    # Without them, ONNX's reference counts what overhangs the input and onnxruntime does not.
+    dilated = any(step > 1 for step in attributes.get("dilations", ()))
+    disputed = (
+        dilated and attributes.get("ceil_mode") and attributes.get("count_include_pad") and "pads" not in attributes
+    )
+    return "dilations, ceil_mode and count_include_pad without pads, on which runtimes disagree" if disputed else None
+
+
+@op("AveragePool", since=1, check=_has_one_meaning)
 def average_pool(
     x: Tensor,
     *,

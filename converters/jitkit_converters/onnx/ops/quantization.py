@@ -13,7 +13,7 @@ from torch import Tensor
 
 from jitkit_converters.onnx.ops.casts import convert
 from jitkit_converters.onnx.ops.convolution import conv
-from jitkit_converters.onnx.ops.dtypes import integer_range, known_type, narrow, torch_dtype, widen
+from jitkit_converters.onnx.ops.dtypes import integer_range, known_type, narrow, torch_dtype, widen, without_autocast
 from jitkit_converters.onnx.ops.windows import AutoPad, Ints
 from jitkit_converters.onnx.registry import op
 
@@ -107,7 +107,7 @@ def per_row(parameter: Tensor) -> Tensor:
 def _sums(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, carry: bool) -> Tensor:
     # float32 is exact up to 2**24 only, which is close enough to train on and twice as fast. float16 would overflow.
     dtype = torch.promote_types(a.dtype, b.dtype) if carry else torch.float64
-    with torch.autocast(a.device.type, enabled=False):
+    with without_autocast(a):
         return product(a.to(dtype), b.to(dtype))
 
 

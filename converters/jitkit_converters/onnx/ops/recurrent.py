@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jitkit_converters.onnx.ops import activations as functions
 from jitkit_converters.onnx.ops import retired
+from jitkit_converters.onnx.ops.dtypes import without_autocast
 from jitkit_converters.onnx.registry import op
 
 # "foward" is the default of GRU as opset 1 spells it.
@@ -40,12 +41,12 @@ def known_activations(attributes: dict[str, Any]) -> str | None:
     return f"the activation {unknown[0]}" if unknown else None
 
 
-def _names(given: Names, default: list[str], directions: int) -> list[str]:
+def activation_names(given: Names, default: list[str], directions: int) -> list[str]:
     names = [name.lower() for name in given or default]
     return (names * directions)[: len(default) * directions]
 
 
-def _activations(names: list[str], alphas: Floats, betas: Floats) -> list[Callable[[Tensor], Tensor]]:
+def activation_functions(names: list[str], alphas: Floats, betas: Floats) -> list[Callable[[Tensor], Tensor]]:
     """Each activation takes the next alpha and the next beta, if it has a use for them."""
     unused = {"alpha": list(alphas or ()), "beta": list(betas or ())}
     return [
@@ -58,7 +59,7 @@ def _clipped(x: Tensor, clip: float | None) -> Tensor:
     return x if clip is None else x.clamp(-clip, clip)
 
 
-class _Layer:
+class Layer:
     """The inputs that the three operators share, with time first and nothing omitted."""
 
     def __init__(
@@ -85,10 +86,13 @@ class _Layer:
             for tensor in (self.w, self.r, self.w_bias, self.r_bias):
                 gates = tensor[direction].chunk(len(order))
                 parameters.append(torch.cat([gates[index] for index in order]))
-        states = [state.contiguous() for state in self.states]
+        states = [state.to(self.w.dtype).contiguous() for state in self.states]
         x, initial = self.x.flip(0) if self.reverse else self.x, states if len(states) > 1 else states[0]
-        # cuDNN keeps what its backward pass needs only when told that it trains.
-        y, *final = kernel(x, initial, parameters, True, 1, 0.0, torch.is_grad_enabled(), self.directions == 2, False)
+        trains = torch.is_grad_enabled()  # cuDNN keeps what its backward pass needs only when told so.
+        with without_autocast(x):  # Many processors have no fused LSTM in bfloat16.
+            y, *final = kernel(
+                x.to(self.w.dtype), initial, parameters, True, 1, 0.0, trains, self.directions == 2, False
+            )
         y = y.flip(0) if self.reverse else y
         return self._results(y.unflatten(2, (self.directions, -1)).transpose(1, 2), final)
 
@@ -96,11 +100,14 @@ class _Layer:
         outputs, finals = zip(*(self._one_way(step, direction) for direction in range(self.directions)), strict=True)
         return self._results(torch.stack(outputs, 1), [torch.stack(state) for state in zip(*finals, strict=True)])
 
+    def project(self, direction: int) -> Tensor:
+        return F.linear(self.x, self.w[direction], self.w_bias[direction])
+
     def recur(self, direction: int, h: Tensor) -> Tensor:
         return F.linear(h, self.r[direction], self.r_bias[direction])
 
     def _one_way(self, step: _Step, direction: int) -> tuple[Tensor, _States]:
-        inputs = list(enumerate(F.linear(self.x, self.w[direction], self.w_bias[direction]).unbind(0)))
+        inputs = list(enumerate(self.project(direction).unbind(0)))
         backwards = self.reverse or direction == 1
         states, outputs = tuple(state[direction] for state in self.states), []
         for time, projected in reversed(inputs) if backwards else inputs:
@@ -138,11 +145,11 @@ def rnn(
     layout: Literal[0, 1] = 0,
     output_sequence: int = 0,
 ) -> _States:
-    layer = _Layer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
-    names = _names(activations, ["tanh"], layer.directions)
+    layer = Layer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
+    names = activation_names(activations, ["tanh"], layer.directions)
     if sequence_lens is None and clip is None and set(names) in ({"tanh"}, {"relu"}):
         return layer.fused(torch.rnn_tanh if names[0] == "tanh" else torch.rnn_relu, [0])
-    chosen = _activations(names, activation_alpha, activation_beta)
+    chosen = activation_functions(names, activation_alpha, activation_beta)
     return layer.unrolled(
         lambda way, given, states: (chosen[way](_clipped(given + layer.recur(way, states[0]), clip)),)
     )
@@ -167,11 +174,11 @@ def gru(
     linear_before_reset: int = 0,
     output_sequence: int = 0,
 ) -> _States:
-    layer = _Layer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
-    names = _names(activations, ["sigmoid", "tanh"], layer.directions)
+    layer = Layer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
+    names = activation_names(activations, ["sigmoid", "tanh"], layer.directions)
     if linear_before_reset and sequence_lens is None and clip is None and names == ["sigmoid", "tanh"] * len(r):
         return layer.fused(torch.gru, [1, 0, 2])
-    chosen, sizes = _activations(names, activation_alpha, activation_beta), [2 * r.shape[2], r.shape[2]]
+    chosen, sizes = activation_functions(names, activation_alpha, activation_beta), [2 * r.shape[2], r.shape[2]]
     weights = [tensor.split(sizes) for tensor in layer.r.unbind(0)]
     biases = [tensor.split(sizes) for tensor in layer.r_bias.unbind(0)]
 
@@ -206,13 +213,23 @@ def lstm(
     layout: Literal[0, 1] = 0,
     output_sequence: int = 0,
 ) -> _States:
-    layer = _Layer(x, (w, r, b), sequence_lens, [initial_h, initial_c], direction, layout)
-    names = _names(activations, ["sigmoid", "tanh", "tanh"], layer.directions)
+    layer = Layer(x, (w, r, b), sequence_lens, [initial_h, initial_c], direction, layout)
+    names = activation_names(activations, ["sigmoid", "tanh", "tanh"], layer.directions)
     plain = sequence_lens is None and peepholes is None and clip is None and not input_forget
     if plain and names == ["sigmoid", "tanh", "tanh"] * layer.directions:
         return layer.fused(torch.lstm, [0, 2, 3, 1])
-    chosen = _activations(names, activation_alpha, activation_beta)
+    return unrolled_lstm(
+        layer, activation_functions(names, activation_alpha, activation_beta), peepholes, clip, input_forget
+    )
 
+
+def unrolled_lstm(
+    layer: Layer,
+    chosen: list[Callable[[Tensor], Tensor]],
+    peepholes: Tensor | None,
+    clip: float | None,
+    input_forget: int,
+) -> _States:
     def step(way: int, given: Tensor, states: _States) -> _States:
         (h, c), (f, g, squash) = states, chosen[3 * way : 3 * way + 3]
         to_input, to_output, to_forget, to_cell = (given + layer.recur(way, h)).chunk(4, 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import listed, only
-from jitkit_converters.onnx.ops.dtypes import via_int64
+from jitkit_converters.onnx.ops.dtypes import via_float32, via_int64
 from jitkit_converters.onnx.ops.windows import Ints
 from jitkit_converters.onnx.registry import op
 
@@ -76,6 +76,7 @@ def reduce_min(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 
 
 @_reduction("ReduceProd")
+@via_float32
 def reduce_prod(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     for axis in reversed(axes):
         x = x.prod(axis, keep)
@@ -98,11 +99,13 @@ def reduce_sum_square(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 
 
 @_reduction("ReduceLogSum")
+@via_float32
 def reduce_log_sum(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     return _real(x).sum(axes, keep).log()
 
 
 @_reduction("ReduceLogSumExp")
+@via_float32
 def reduce_log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     return _real(x).logsumexp(axes, keep)
 

@@ -26,6 +26,7 @@ Policy = Literal["stretch", "not_larger", "not_smaller"]
 Floats = Sequence[float] | None
 
 _TORCH_MODES = {("linear", 3): "linear", ("linear", 4): "bilinear", ("linear", 5): "trilinear", ("cubic", 4): "bicubic"}
+_HALF = 0.5 + 1e-6  # A position that rounding errors moved off a tie still counts as one.
 _REPEATS_EACH_PIXEL = {
     ("asymmetric", "floor"),
     ("tf_half_pixel_for_nn", "floor"),
@@ -56,8 +57,11 @@ class _Axis(NamedTuple):
             return steps
         if coordinates == "align_corners":
             return steps * last / (self.length - 1)
-        shift = (self.size - self.length / self.scale) / 2 if coordinates == "half_pixel_symmetric" else 0
-        return shift + (steps + 0.5) / self.scale - 0.5
+        if coordinates == "half_pixel_symmetric":
+            scale = torch.tensor(self.scale, dtype=dtype)
+            shift = self.size / 2 * (1 - self.length / (scale * self.size))
+            return (shift + (steps.double() + 0.5) / scale - 0.5).to(dtype)
+        return (steps + 0.5) / self.scale - 0.5
 
     def along(self, vector: Tensor, x: Tensor) -> Tensor:
         return vector.to(x.device).reshape(-1, *[1] * (x.ndim - 1 - self.axis))
@@ -88,7 +92,7 @@ def _scaled(size: int, scale: float) -> int:
 def _nearest(x: Tensor, axis: _Axis, coordinates: Coordinates, rounding: Rounding) -> Tensor:
     # In float32, so that a position on the border of two pixels falls to the same side as in onnxruntime.
     sources = axis.sources(coordinates, torch.float32)
-    sources = sources + {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
+    sources = sources.double() + {"round_prefer_floor": -_HALF, "round_prefer_ceil": _HALF}.get(rounding, 0)
     index = sources.ceil() if rounding in ("round_prefer_floor", "ceil") else sources.floor()
     return x.index_select(axis.axis, index.long().clamp(0, axis.size - 1).to(x.device))
 

@@ -78,7 +78,7 @@ def unsqueeze_by_attribute(x: Tensor, *, axes: list[int]) -> Tensor:
 
 @op("Transpose", since=1)
 def transpose(x: Tensor, *, perm: Ints = None) -> Tensor:
-    return x.permute(perm or list(reversed(range(x.ndim))))
+    return x.permute(list(perm or reversed(range(x.ndim))))
 
 
 @op("Concat", since=1)
@@ -136,11 +136,18 @@ def pad(
     if mode != "constant":
         return _pad_from_itself(x, before, after, mode)
     if not isinstance(value, Tensor):
-        return F.pad(x, amounts, value=value or 0)
+        return _pad_with(x, amounts, value or 0)
     if value.numel() == 0:
-        return F.pad(x, amounts)
-    inside = F.pad(torch.ones_like(x, dtype=torch.bool), amounts)
-    return torch.where(inside, F.pad(x, amounts), value.reshape(()))
+        return _pad_with(x, amounts, 0)
+    inside = _pad_with(torch.ones_like(x, dtype=torch.bool), amounts, 0)
+    return torch.where(inside, _pad_with(x, amounts, 0), value.reshape(()))
+
+
+def _pad_with(x: Tensor, amounts: list[int], value: float) -> Tensor:
+    if all(amount >= 0 for amount in amounts):
+        return F.pad(x, amounts, value=value)
+    # A negative amount may cut into the padding of the other side, so it comes second.
+    return F.pad(F.pad(x, [max(n, 0) for n in amounts], value=value), [min(n, 0) for n in amounts])
 
 
 def _pad_from_itself(x: Tensor, before: list[int], after: list[int], mode: PadMode) -> Tensor:

@@ -1,7 +1,7 @@
 """Where the sliding windows of convolution and pooling lie."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -73,7 +73,7 @@ def place(
     window = Window(list(kernel), list(strides or [1] * rank), list(dilations or [1] * rank), pads[:rank], pads[rank:])
     if not auto_pad.startswith("SAME"):
         return window
-    totals = [
+    totals: list[Any] = [
         span - 1 if stride == 1 else torch.sym_max(0, span - 1 - (size - 1) % stride)
         for size, stride, span in zip(sizes, window.strides, window.spans, strict=True)
     ]
