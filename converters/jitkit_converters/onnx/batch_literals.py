@@ -46,7 +46,7 @@ def repeated(x: Tensor, *, axis: int, stored: int) -> Tensor:
 
 class Finder:
     def __init__(self, graph: Graph, constants: Mapping[str, Tensor], batch: int) -> None:
-        self._varying, self._producers = graph.varying(), graph.producers()
+        self._varying, self._producers, self._consumers = graph.varying(), graph.producers(), graph.consumers()
         self._constants, self._batch = constants, batch
         self._computed = self._varying | graph.varying(
             name for node in graph.walk() if node.op_type == "Shape" for name in node.outputs
@@ -79,10 +79,14 @@ class Finder:
             return 0 if first is not None and first.flatten()[:1].tolist() == [self._batch] else None
         if not shape or shape[0] <= 0 or node.attributes.get("axes", [0])[0] != 0:
             return None
-        if shape[0] != self._batch and shape[1:2] == [self._batch] and len(shape) > 2:
-            return 1  # Time first, as torch's attention has it.
+        if shape[0] != self._batch and len(shape) > 2 and (shape[1] == self._batch or self._moves_second_axis(node)):
+            return 1 if shape[1] > 0 else None  # Time comes first, as in torch's attention.
         is_free = shape[0] != self._batch and -1 in shape
         return None if is_free or shape[0] % self._batch else 0
+
+    def _moves_second_axis(self, node: Node) -> bool:
+        orders = [after.attributes.get("perm") for after in self._consumers[node.outputs[0]]]
+        return [1, 0, 2] in orders or [1, 2, 0] in orders
 
 
 def with_free_batch(graph: Graph, constants: dict[str, Tensor], batch: int) -> Graph:

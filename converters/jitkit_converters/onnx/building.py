@@ -22,7 +22,7 @@ from jitkit_converters.onnx.protos import DamageError
 from jitkit_converters.onnx.signature import fed_inputs, spec_of
 
 MAX_NESTING = 32
-MAX_EXPANDED_NODES = 200_000
+MAX_NODES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,15 @@ class Builder:
         self._stored_at: dict[int, str] = {}
         self._taken: Counter[str] = Counter()
         self._types = functions.Types()
-        self._expanded = 0
+        self._sizes: dict[int, int] = {}
 
     def build(self) -> Graph:
         opsets = protos.opsets(self._model)
         if opsets.get("", 1) > onnx.defs.onnx_opset_version():
             self.missing[f"opset {opsets['']} (the installed onnx knows up to {onnx.defs.onnx_opset_version()})"] = ""
         graph = self._model.graph
+        if self._functions and self._expanded_size(graph.node, 0) > MAX_NODES:
+            raise self._over_limit(f"its functions expand to more than {MAX_NODES:,} nodes")
         names = [
             *(item.name for item in (*graph.input, *graph.initializer)),
             *(n for x in graph.node for n in x.output),
@@ -108,12 +110,7 @@ class Builder:
         return Graph(inputs, tuple(nodes), outputs, tuple(map(spec_of, proto.output)))
 
     def _nodes(self, listed: Sequence[NodeProto], scope: _Scope) -> list[Node]:
-        if scope.depth > MAX_NESTING:
-            raise self._over_limit(f"its graphs and functions nest more than {MAX_NESTING} deep")
-        if scope.caller:
-            self._expanded += len(listed)
-            if self._expanded > MAX_EXPANDED_NODES:
-                raise self._over_limit(f"its functions expand to more than {MAX_EXPANDED_NODES:,} nodes")
+        self._check_depth(scope.depth)
         return [node for proto in _in_order(listed) for node in self._node(proto, scope)]
 
     def _node(self, proto: NodeProto, scope: _Scope) -> list[Node]:
@@ -241,6 +238,22 @@ class Builder:
         if (found := scope.values.get(name)) is None:
             raise DamageError(f"nothing in it makes the value {name!r} for {reader}")
         return found
+
+    def _expanded_size(self, listed: Sequence[NodeProto], depth: int) -> int:
+        """How many nodes these become, counted without making them."""
+        self._check_depth(depth)
+        size = len(listed)
+        for node in listed:
+            size += sum(self._expanded_size(item.g.node, depth + 1) for item in node.attribute if item.HasField("g"))
+            if local := self._functions.get((protos.domain_of(node), node.op_type, node.overload)):
+                if id(local) not in self._sizes:
+                    self._sizes[id(local)] = self._expanded_size(local.node, depth + 1)
+                size += self._sizes[id(local)]
+        return size
+
+    def _check_depth(self, depth: int) -> None:
+        if depth > MAX_NESTING:
+            raise self._over_limit(f"its graphs and functions nest more than {MAX_NESTING} deep")
 
     def _over_limit(self, cause: str) -> JitkitError:
         return JitkitError(f"{self._path} is over one of jitkit's limits: {cause}.\nExport it with fewer functions.")

@@ -14,12 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.graph import Graph, Node
+from jitkit_converters.onnx.ops.arithmetic import add
+from jitkit_converters.onnx.ops.linear import matmul
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if weight.ndim == 2 and bias.shape == weight.shape[1:] and x.is_floating_point():
         return F.linear(x, weight.T, bias)
-    return (x @ weight if x.is_floating_point() else (x.cpu() @ weight.cpu()).to(x.device)) + bias
+    return add(matmul(x, weight), bias)
 
 
 def standardize(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, epsilon: float) -> Tensor:
@@ -38,19 +40,28 @@ def silu(x: Tensor) -> Tensor:
     return F.silu(x)
 
 
+def softmax_or_zeros(x: Tensor, *, axis: int) -> Tensor:
+    """Zeros for a row that is masked out. Replacing its NaNs afterwards, as the file does, leaves NaN gradients."""
+    hidden = x.isneginf().all(axis, keepdim=True)
+    return x.masked_fill(hidden, 0).softmax(axis).masked_fill(hidden, 0)
+
+
 def attend(query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None = None, *, scale: float) -> Tensor:
-    """`keys` is transposed, as the first product takes it."""
-    fits = query.ndim == 4 and query.shape[:2] == keys.shape[:2] == value.shape[:2] and keys.ndim == value.ndim == 4
-    if fits and mask is not None:
-        scores = (*query.shape[:3], keys.shape[3])
-        fits = 2 <= mask.ndim <= 4 and all(
-            m == s or m == 1 for m, s in zip(mask.shape[::-1], scores[::-1], strict=False)
-        )
-    if fits and not torch._C._are_functorch_transforms_active():  # vmap has no rule for the fused kernel.
-        mask = None if mask is None else mask.to(query.dtype).clamp(min=torch.finfo(query.dtype).min)
+    """`keys` is transposed, as the first product takes it. A query that may see no key gives zeros."""
+    # vmap has no rule for the fused kernel, which also broadcasts less than the products do.
+    if _fits_kernel(query, keys, value, mask) and not torch._C._are_functorch_transforms_active():
         return F.scaled_dot_product_attention(query, keys.mT, value, mask, scale=scale)
-    weights = query @ keys * scale
-    return (weights if mask is None else weights + mask).softmax(-1) @ value
+    scores = query @ keys * scale
+    return (scores.softmax(-1) if mask is None else softmax_or_zeros(scores + mask, axis=-1)) @ value
+
+
+def _fits_kernel(query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    if not (query.ndim == keys.ndim == value.ndim == 4 and query.shape[:2] == keys.shape[:2] == value.shape[:2]):
+        return False
+    if mask is None:
+        return True
+    sizes = zip(mask.shape[::-1], (keys.shape[3], *query.shape[2::-1]), strict=False)
+    return 2 <= mask.ndim <= 4 and mask.dtype in (query.dtype, torch.float32) and all(m in (n, 1) for m, n in sizes)
 
 
 def fuse(graph: Graph, constants: Mapping[str, Tensor]) -> Graph:
@@ -72,8 +83,9 @@ class _Matcher:
             "Div": (self._norm,),
             "Mul": (self._gelu, self._silu),
             "MatMul": (self._attention,),
+            "Where": (self._zeros_for_masked,),
         }
-        if not _is_plain(node) or len(node.inputs) != 2:
+        if not _is_plain(node):
             return None
         return next(filter(None, (rule(node) for rule in rules.get(node.op_type, ()))), None)
 
@@ -153,28 +165,37 @@ class _Matcher:
     def _silu(self, node: Node) -> Node | None:
         return next((_call(node, silu, x) for gate, x in self._either(node, "Sigmoid") if gate.inputs == (x,)), None)
 
-    def _attention(self, node: Node) -> Node | None:
-        softmax = self._made(node.inputs[0], "Softmax")
-        if not softmax or not self._is_over_keys(softmax):
+    def _guarded_softmax(self, node: Node | None) -> Node | None:
+        """The Softmax in `Where(IsNaN(softmax), 0, softmax)`."""
+        if node is None or len(node.inputs) != 3 or self._number(node.inputs[1]) != 0:
             return None
+        test, softmax = self._made(node.inputs[0], "IsNaN"), self._made(node.inputs[2], "Softmax", reads=2)
+        return softmax if test and softmax and test.inputs == softmax.outputs and softmax.opset >= 13 else None
+
+    def _zeros_for_masked(self, node: Node) -> Node | None:
+        softmax = self._guarded_softmax(node)
+        return softmax and _call(node, softmax_or_zeros, *softmax.inputs, axis=softmax.attributes.get("axis", -1))
+
+    def _attention(self, node: Node) -> Node | None:
+        weights, value = node.inputs
+        softmax = self._made(weights, "Softmax") or self._guarded_softmax(self._made(weights, "Where"))
+        if softmax is None:
+            return None
+        axis = softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1)
         masked = self._made(softmax.inputs[0], "Add")
         for scores, mask in (masked.inputs, masked.inputs[::-1]) if masked else [(softmax.inputs[0], "")]:
             scores, scale = self._scaled(scores) or (scores, 1.0)
             product = self._made(scores, "MatMul")
-            if product and self._varying.issuperset(product.inputs) and self._has_last_axis(softmax, product):
-                return _call(node, attend, *product.inputs, node.inputs[1], mask, scale=scale)
+            if not product or not self._varying.issuperset(product.inputs):
+                continue
+            if axis == -1 or (axis == 3 and all(map(self._has_four_axes, product.inputs))):
+                (query, first), (keys, second) = (self._scaled(name) or (name, 1.0) for name in product.inputs)
+                return _call(node, attend, query, keys, value, mask, scale=scale * first * second)
         return None
 
-    def _is_over_keys(self, softmax: Node) -> bool:
-        return softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1) in (-1, 3)
-
-    def _has_last_axis(self, softmax: Node, product: Node) -> bool:
-        """Axis 3 is the last only of four, which a Transpose before the product shows."""
-        turned = self._producers.get(product.inputs[1])
-        rank = len(turned.attributes.get("perm", ())) if turned and turned.op_type == "Transpose" else None
-        query = self._producers.get(product.inputs[0])
-        same = query is not None and query.op_type == "Transpose" and len(query.attributes.get("perm", ())) == 4
-        return softmax.attributes.get("axis", -1) == -1 or (rank == 4 and same)
+    def _has_four_axes(self, value: str) -> bool:
+        node = self._producers.get(value)
+        return node is not None and node.op_type == "Transpose" and len(node.attributes.get("perm", ())) == 4
 
 
 def _is_plain(node: Node) -> bool:

@@ -18,7 +18,7 @@ from jitkit_converters.onnx.plan import HALVES
 _FAILURES = (RuntimeError, ValueError, LookupError, TypeError, ArithmeticError, AttributeError, AssertionError)
 
 
-class OnnxModule(nn.Module):
+class OnnxModule(naming.Scope):
     """Runs the code that was generated for a file, on tensors that have the file's names."""
 
     def __init__(self, program: Program, state: Mapping[str, Tensor]) -> None:

@@ -19,9 +19,16 @@ _MAX_DEPTH = 32
 class Scope(nn.Module):
     """The tensors whose names share a prefix."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "training":  # torch would take this for an assignment to a tensor of that name.
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         tensors = {**self._parameters, **self._buffers}
-        return ", ".join(f"{name}={list(tensor.shape)}" for name, tensor in tensors.items() if tensor is not None)
+        shown = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(CONSTANT)]
+        return "\n".join(f"{name!r}: {list(tensor.shape)}" for name, tensor in shown if tensor is not None)
 
 
 def path(name: str) -> tuple[str, ...]:
