@@ -21,8 +21,8 @@ from jitkit.graph.scores import Ending
 from jitkit.isolation import evaluating
 from jitkit.state import find_state
 
-_SAMPLES = 512
-_PIXELS = 1 << 23  # Fewer samples of large images, so that the trial takes seconds.
+_SAMPLES = 256
+_PIXELS = 1 << 20  # Fewer samples of large images, so that the trial takes seconds.
 
 
 @dataclass(frozen=True)

@@ -58,3 +58,12 @@ class Calls(TorchFunctionMode):
             if self._skipped(len(self.seen) - 1):
                 return args[0]
         return function(*args, **(kwargs or {}))
+
+
+class ViewsAsReshapes(TorchFunctionMode):
+    """A stored `view` fails on channels-last data, which its author never saw."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if call_name(function) in ("view", "view_as", "_unsafe_view") and not args[0].is_contiguous():
+            args = (args[0].contiguous(), *args[1:])
+        return function(*args, **(kwargs or {}))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor, fx, nn
 
 from jitkit.devices import device_of
 from jitkit.graph.capture import capture
-from jitkit.graph.speed import speed_up
+from jitkit.graph.intercept import ViewsAsReshapes
+from jitkit.graph.speed import convolution_weights, speed_up
 
 _WORTH_CAPTURING = 8
 """Capturing costs about as much as a few batches, so it is done only for shapes that come at least this often."""
@@ -25,6 +27,9 @@ class Programs:
         self._graphs: dict[tuple[bool, int], fx.GraphModule | None] = {}
         self._faster: dict[tuple[bool, int], Callable[..., Any]] = {}
         self.rewrites: list[str] = []
+        self.weights: list[nn.Parameter] = []
+        """Weights that the graphs would rather have channels last. While they are, set `relaid`."""
+        self.relaid = False
 
     def graph(self, example: Tensor) -> fx.GraphModule | None:
         """The graph for the model's present mode and this batch size, rewritten for speed."""
@@ -34,6 +39,7 @@ class Programs:
             applied = speed_up(graph) if graph is not None and self._rewrite and example.dtype == torch.float32 else []
             if graph is not None and applied:
                 self._faster[key] = graph.forward
+                self.weights = self.weights or convolution_weights(graph)
                 self.rewrites += [name for name in applied if name not in self.rewrites]
         return self._graphs[key]
 
@@ -63,4 +69,7 @@ class Programs:
 
     def __call__(self, *inputs: Any) -> Any:
         faster = self._faster.get((self._model.training, len(inputs[0]))) if self._faster else None
-        return (faster or self._plain)(*inputs)
+        if faster is not None:
+            return faster(*inputs)
+        with ViewsAsReshapes() if self.relaid else nullcontext():
+            return self._plain(*inputs)

@@ -5,19 +5,27 @@ Each follows fixed rules on shapes, so a run is the same every time. docs/speed.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import fx
 
-from jitkit.graph.capture import arguments, changed_in_place, shape_of
+from jitkit.graph.capture import arguments, changed_in_place, shape_of, tensor_of
+from jitkit.graph.small_maps import dense_convolution, depthwise_convolution
 
 aten = torch.ops.aten
+Shape = tuple[int, ...]
 
 
 def speed_up(graph: fx.GraphModule) -> list[str]:
     """Rewrites `graph` in place, and names the rewrites that applied."""
     if not _is_safe_to_rewrite(graph):
         return []
-    rewrites = {"pooling before ReLU": _pool_before_relu, "channels last": _channels_last}
+    rewrites = {
+        "pooling before ReLU": _pool_before_relu,
+        "channels last": _channels_last,
+        "small maps as matrix products": _small_maps,
+    }
     applied = [name for name, rewrite in rewrites.items() if rewrite(graph)]
     if applied:
         for node in graph.graph.nodes:
@@ -68,8 +76,49 @@ def _channels_last(graph: fx.GraphModule) -> bool:
     convolutions = [node for node in graph.graph.nodes if _is_convolution(node)]
     for node in convolutions:
         with graph.graph.inserting_before(node):
-            node.update_arg(0, graph.graph.call_function(_to_channels_last, (node.args[0],)))
+            converted = graph.graph.call_function(_to_channels_last, (node.args[0],))
+        converted.meta = node.args[0].meta
+        node.update_arg(0, converted)
     return bool(convolutions)
+
+
+def _small_maps(graph: fx.GraphModule) -> bool:
+    changed = False
+    for node in filter(_is_convolution, list(graph.graph.nodes)):
+        named = arguments(node)
+        if isinstance(named["padding"], str) or set(named["dilation"]) != {1}:
+            continue
+        faster = _small_map_form(shape_of(named["weight"]), shape_of(named["input"]), shape_of(node), named["groups"])
+        if faster is not None:
+            stride, padding = ((named[name][0], named[name][-1]) for name in ("stride", "padding"))
+            node.target, node.kwargs = faster, {}
+            node.args = (named["input"], named["weight"], named["bias"], stride, padding)
+            changed = True
+    return changed
+
+
+def _small_map_form(weight: Shape, x: Shape, y: Shape, groups: int) -> Callable[..., torch.Tensor] | None:
+    if len(weight) != 4 or len(x) != 4 or x[0] < 16:
+        return None
+    taps, pixels_in, pixels_out = weight[2] * weight[3], x[2] * x[3], y[2] * y[3]
+    if groups == 1 and taps > 1 and min(weight[:2]) >= 64 and pixels_out <= 16 and pixels_in <= 64:
+        return dense_convolution
+    if groups == weight[0] == x[1] > 1 and pixels_in <= min(taps, 16):
+        return depthwise_convolution
+    return None
+
+
+def convolution_weights(graph: fx.GraphModule) -> list[torch.nn.Parameter]:
+    """Those that the rewritten graph would otherwise have to copy to channels last at each call."""
+    nodes = [node for node in graph.graph.nodes if _is_convolution(node) or node.target is dense_convolution]
+    weights = [tensor_of(graph, node.args[1]) for node in nodes if node.args[1].op == "get_attr"]
+    return [
+        weight
+        for weight in weights
+        if isinstance(weight, torch.nn.Parameter)
+        and weight.is_contiguous()
+        and not weight.is_contiguous(memory_format=torch.channels_last)
+    ]
 
 
 def _to_channels_last(x: torch.Tensor) -> torch.Tensor:

@@ -28,32 +28,38 @@ class Paths:
     choices: tuple[str, ...] = ()
 
 
-def accelerate(network: Network, train: ImageBatches, val: ImageBatches | None, recipe: Recipe) -> Paths:
-    model, programs = network.model, Programs(network.model, network.plain, rewrite=recipe.fast)
-    budget, choices, forwards = recipe.cache_mb << 20, [], []
-    partly_frozen = len(network.trained) + len(network.low_rank.names if network.low_rank else ()) < len(network.rows())
-    for name, batches in (("training", train), ("validation", val)):
-        forwards.append(programs.__call__)
-        if batches is None:
-            continue
-        with unchanged(model), torch.set_grad_enabled(batches is train):
-            model.train(batches is train)
-            batches.keep_on_device()
-            if recipe.fast and partly_frozen and recipe.epochs > 1 and not batches.augment:
-                rest = _cache_prefix(network, programs, batches, budget)
-                if rest is not None:
-                    forwards[-1] = rest
-                    budget -= sum(feature.nbytes for feature in batches.features or ())
-                    choices.append(f"frozen layers computed once for {name}")
-                    continue
-            # Not by the number of epochs, so that a short run does just what the start of a longer one does.
-            size, calls = Counter(batches.own_sizes()).most_common(1)[0]
+def accelerate(network: Network, train: ImageBatches, val: ImageBatches | None, recipe: Recipe, relay: bool) -> Paths:
+    """With `relay`, weights may change their layout in memory while an epoch runs."""
+    rewrite = recipe.fast and recipe.precision == "fp32" and not recipe.compile
+    programs = Programs(network.model, network.plain, rewrite)
+    budget = recipe.cache_mb << 20
+    training = _prepare(network, programs, train, recipe, budget, training=True)
+    budget -= sum(feature.nbytes for feature in train.features or ())
+    validation = _prepare(network, programs, val, recipe, budget, training=False) if val else programs
+    if relay and train.features is None:
+        network.channels_last, programs.relaid = programs.weights, bool(programs.weights)
+    cached = [name for name, batches in (("training", train), ("validation", val)) if batches and batches.features]
+    return Paths(training, validation, (*programs.rewrites, *(f"frozen layers cached for {name}" for name in cached)))
+
+
+def _prepare(
+    network: Network, programs: Programs, batches: ImageBatches, recipe: Recipe, budget: int, *, training: bool
+) -> Forward:
+    partly_frozen = any(treatment == "frozen" for _, _, treatment in network.rows())
+    with unchanged(network.model), torch.set_grad_enabled(training):
+        network.model.train(training)
+        if recipe.fast and partly_frozen and recipe.epochs > 1 and not batches.augment:
+            rest = _cache_prefix(network, programs, batches, budget)
+            if rest is not None:
+                return rest
+        batches.keep_on_device()
+        for size, calls in Counter(batches.own_sizes()).items():
             example = batches.inputs(torch.arange(size))
-            if recipe.compile and batches is train:
+            if recipe.compile and training and size == batches.own_sizes()[0]:
                 programs.compile(example)
             else:
-                programs.prepare(example, calls)
-    return Paths(forwards[0], forwards[1], (*programs.rewrites, *choices))
+                programs.prepare(example, calls * recipe.epochs)
+    return programs
 
 
 def _cache_prefix(network: Network, programs: Programs, batches: ImageBatches, budget: int) -> Forward | None:

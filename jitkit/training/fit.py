@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -107,14 +107,15 @@ def run(job: Job, stored: Checkpoint | None, own_optimizer: Any = None, callback
     with requiring_grad(network.model, network.trained.values()), _as_training(network.model, recipe.batch_size):
         paths = Paths(network.plain, network.plain)
         if isinstance(job.train, ImageBatches) and (job.val is None or isinstance(job.val, ImageBatches)):
-            paths = accelerate(network, job.train, job.val, recipe)
+            paths = accelerate(network, job.train, job.val, recipe, relay=own_optimizer is None)
         elif recipe.compile:
             paths = Paths(torch.compile(network.plain), network.plain)
-        stepper = Stepper(network, job.task.objective, _optimizer(job, own_optimizer), recipe)
-        try:
+        with ExitStack() as cleanup:
+            cleanup.callback(network.settle)
+            network.unsettle()
+            stepper = Stepper(network, job.task.objective, _optimizer(job, own_optimizer), recipe)
+            cleanup.callback(stepper.finish)
             history = Loop(job, stepper, paths, callback).run(stored)
-        finally:
-            stepper.finish()
     before, best = history.initial, history.best
     if before and best and before.accuracy is not None and (best.val_accuracy or 0) < before.accuracy - 0.01:
         job.progress.warn(

@@ -65,14 +65,13 @@ class Loop:
             raise
         else:
             _put(self._best, self._network.state())
-        finally:
-            self._network.settle()
         return self._history()
 
     def _train_epoch(self, interrupt: Event) -> None:
         position, steps = self._position, self._job.steps_per_epoch
         number = len(position.epochs) + 1
         self._network.run = self._paths.train
+        self._network.unsettle()
         self._network.model.train()
         started = time.perf_counter() - position.seconds
         unseen = torch.zeros(2, device=self._device)

@@ -58,6 +58,8 @@ class Network(nn.Module):
         self._counters = [(buffer, buffer.clone()) for buffer in self._frozen]
         self.no_gradient: tuple[str, ...] = ()
         self.changing_buffers: list[Tensor] = []
+        self.channels_last: list[nn.Parameter] = []
+        """Weights that have that layout from `unsettle` to `settle`."""
         self.run: Callable[..., Any] = self.plain
         """What `forward` calls: `plain`, or something faster."""
 
@@ -123,9 +125,16 @@ class Network(nn.Module):
 
         return [(name, tuple(p.shape), treatment(name)) for name, p in self.model.named_parameters()]
 
+    def unsettle(self) -> None:
+        for weight in self.channels_last:
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
     @torch.no_grad()
     def settle(self) -> None:
-        """Make the model itself what has been trained: LoRA merged, and frozen counters as they were."""
+        """Make the model itself what has been trained: LoRA merged, layouts and frozen counters as they were."""
+        self.zero_grad()
+        for weight in self.channels_last:
+            weight.data = weight.data.contiguous()
         if self.low_rank is not None:
             self.low_rank.merge(self.model)
         for buffer, value in self._counters:

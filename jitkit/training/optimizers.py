@@ -19,7 +19,7 @@ def make_optimizer(recipe: Recipe, groups: Sequence[tuple[list[Tensor], float]])
     """Each group is a list of parameters and their rate."""
     parameters = [parameter for members, _ in groups for parameter in members]
     options: dict[str, Any] = {} if recipe.weight_decay is None else {"weight_decay": recipe.weight_decay}
-    if recipe.optimizer != "rmsprop" and recipe.fast and all(p.is_contiguous() for p in parameters):
+    if recipe.optimizer != "rmsprop" and recipe.fast and all(map(_is_dense, parameters)):
         options["fused"] = True
     if recipe.optimizer == "sgd":
         options["momentum"] = 0.9
@@ -36,6 +36,10 @@ def make_optimizer(recipe: Recipe, groups: Sequence[tuple[list[Tensor], float]])
         [{"params": members, "lr": rate} for members, rate in groups if members], **options
     )
     return optimizer
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def rate_factor(recipe: Recipe, step: int, steps_per_epoch: int) -> float:

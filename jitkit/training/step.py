@@ -93,6 +93,10 @@ class Stepper:
         state: dict[int, dict[str, Any]] = {}
         for name, value in (tensors | values["optimizer"]).items():
             index, _, key = name.partition("/")
+            parameter = self._parameters[int(index)]
+            if isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape:
+                # A fused step walks a parameter and its moments through memory together, so their layouts must agree.
+                value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
             state.setdefault(int(index), {})[key] = value
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
         if values["scaler"]:
