@@ -462,6 +462,13 @@ def quantized():
         grid, weights = [fraction(*shape) / 30, signed(*shape) * 0], [signed(2, 3, 8), signed(2, 2, 8), normal(2, 16)]
         inputs = [normal(4, 2, 3), *weights, None, None, None, None, *grid, *grid]
         yield fused("DynamicQuantizeLSTM", *inputs, hidden_size=2, direction="bidirectional", results=3)
+    ids, tables = (
+        int32([[0, 1, 1], [1, 0, 0]]),
+        [unsigned(4, 8), unsigned(3, 8), unsigned(2, 8), unsigned(8), unsigned(8)],
+    )
+    yield fused(
+        "QEmbedLayerNormalization", ids + 1, ids, *tables, ids * 0 + 1, *fraction(5) / 50, *unsigned(5), results=2
+    )
     for zeros in [None, unsigned(3, 2)]:
         yield fused(
             "MatMulNBits", normal(2, 40), unsigned(3, 3, 8), fraction(3, 3) / 9, zeros, K=40, N=3, bits=4, block_size=16

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jitkit_converters.onnx.ops.windows import AutoPad, Ints, last_axis_first, place, split_padding
+from jitkit_converters.onnx.ops.windows import AutoPad, Ints, even_padding, last_axis_first, place, split_padding
 from jitkit_converters.onnx.registry import op
 
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
@@ -33,6 +33,9 @@ def conv(
 ) -> Tensor:
     """Up to three spatial axes"""
     _require_known_rank(w)
+    if padding := even_padding(w.ndim - 2, pads, auto_pad):
+        ones = [1] * len(padding)
+        return _CONVOLUTIONS[w.ndim](x, w, b, tuple(strides or ones), padding, tuple(dilations or ones), group)
     window = place(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     padding = window.before
     if padding != window.after:

@@ -1,14 +1,14 @@
 """The quantized operators of the domain com.microsoft, with the gradients that `quantization` describes."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops import recurrent
-from jitkit_converters.onnx.ops.microsoft import microsoft, plus
+from jitkit_converters.onnx.ops.microsoft import embed_layer_normalization, microsoft, plus
 from jitkit_converters.onnx.ops.microsoft_attention import self_attention
 from jitkit_converters.onnx.ops.pooling import average_pool, global_average_pool
 from jitkit_converters.onnx.ops.quantization import (
@@ -240,6 +240,18 @@ def quantized_attention(
         scale=scale,
         num_results=num_results,
     )
+
+
+@microsoft("QEmbedLayerNormalization")
+def quantized_embed_layer_normalization(
+    input_ids: Tensor, segment_ids: Tensor | None, *rest: Any, epsilon: float = 1e-12
+) -> tuple[Tensor, Tensor]:
+    # Three tables, gamma and beta; then the mask; then the scales of those five, and their zero points.
+    tables: Any = [
+        codes if codes is None else dequantize_linear(codes, scale, zero)
+        for codes, scale, zero in zip(rest[:5], rest[6:11], rest[11:], strict=True)
+    ]
+    return embed_layer_normalization(input_ids, segment_ids, *[*tables, rest[5]], epsilon=epsilon)[:2]
 
 
 class _QuantizedLayer(recurrent.Layer):

@@ -65,6 +65,13 @@ def split_padding(totals: Sequence[int], auto_pad: AutoPad) -> tuple[list[int], 
     return (halves, rests) if auto_pad == "SAME_UPPER" else (rests, halves)
 
 
+def even_padding(rank: int, pads: Ints, auto_pad: AutoPad) -> Any:
+    """The padding for a torch kernel if the attributes alone give it, which spares most calls the cost of `place`."""
+    if auto_pad != "NOTSET":
+        return None
+    return [0] * rank if not pads else pads[:rank] if pads[:rank] == pads[rank:] else None
+
+
 def place(
     sizes: Sequence[int], kernel: Sequence[int], strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
 ) -> Window:

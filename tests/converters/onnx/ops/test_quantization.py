@@ -21,6 +21,7 @@ CODES = {
     "QGemm": (0, 3, 6),
     "MatMulIntegerToFloat": (0, 1),
     "DynamicQuantizeMatMul": (0, 1),
+    "QEmbedLayerNormalization": (2, 3, 4, 5, 6),
     "QAttention": (0, 1),
     "DynamicQuantizeLSTM": (0, 1, 2),
 }
