@@ -94,7 +94,7 @@ def with_free_batch(graph: Graph, constants: dict[str, Tensor], batch: int) -> G
 
     def rule(node: Node) -> Iterator[Node]:
         for literal in list(finder.literals(node)):
-            name = f"{node.outputs[0]}\0batch{literal.index}"
+            name = f"{node.key}\0batch{literal.index}"
             settings = {"axis": literal.axis, "stored": batch}
             source = node.input(literal.index)
             if source:
@@ -103,8 +103,8 @@ def with_free_batch(graph: Graph, constants: dict[str, Tensor], batch: int) -> G
                 source = f"{name}\0stored"
                 constants[source] = torch.tensor(node.attributes["shape"])
                 node = replace(node, attributes={"shape": Reference(name)})
-            step = scaled if literal.is_shape else repeated
-            yield Node("", (source,), (name,), settings, node.label, step=step)
+            repair = Node("", (source,), (name,), settings, node.label, step=repeated)
+            yield replace(repair, step=scaled, step_static=(0,)) if literal.is_shape else repair
         yield node
 
     return graph.rewrite(rule)

@@ -39,7 +39,7 @@ def checked(node: Node) -> Node:
     attributes = dict(node.attributes)
     if "declared" in takes.keywords:
         attributes["declared"] = node.bodies["body"].declared_outputs
-    return replace(node, step=step, attributes=attributes)
+    return replace(node, step=step, attributes=attributes, step_static=() if step is scan else (0,))
 
 
 def arguments_of(node: Node) -> list[tuple[str, str]]:
@@ -96,7 +96,7 @@ def scan(
     states = len(values) - num_scan_inputs
     state, specs = values[:states], declared[states:]
     inputs = itertools.zip_longest(values[states:], scan_input_axes, scan_input_directions, fillvalue=0)
-    slices = [x.unbind(axis)[:: -1 if backwards else 1] for x, axis, backwards in inputs]  # type: ignore[union-attr, arg-type]
+    slices = [x.unbind(axis)[:: -1 if backwards else 1] for x, axis, backwards in inputs]  # type: ignore[union-attr]
     collected: list[list[Tensor]] = [[] for _ in specs]
     for items in zip(*slices, strict=True):
         results = body(*state, *items)
@@ -130,11 +130,6 @@ def scan_each(
         padded = [torch.cat([y, y.new_zeros(longest - length, *y.shape[1:])]) for y in results[states:]]
         samples.append([*results[:states], *padded])
     return tuple(torch.stack(items) for items in zip(*samples, strict=True))
-
-
-def static_inputs(node: Node) -> tuple[int, ...]:
-    """The inputs that the functions above take as Python values."""
-    return () if node.step is scan else (0,)
 
 
 def _scalar(value: Any) -> Any:

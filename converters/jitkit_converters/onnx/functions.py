@@ -72,7 +72,8 @@ def specified_body(node: Node, attributes: list[AttributeProto], types: Types) -
         return None
     proto = _proto(node, attributes)
     if not schema.min_input <= len(node.inputs) <= schema.max_input or any(
-        item.name not in schema.attributes or item.type != int(schema.attributes[item.name].type) for item in attributes
+        item.name not in schema.attributes or item.type != schema.attributes[item.name].type.value
+        for item in attributes
     ):
         return None
     if versions := schema.function_opset_versions:  # type: ignore[attr-defined]

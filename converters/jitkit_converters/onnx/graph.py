@@ -37,11 +37,22 @@ class Node:
     """Its position in `protos.sites`, unless it comes from a function or a rewrite."""
     bodies: Mapping[str, Graph] = field(default_factory=dict)
     step: Callable[..., Any] | None = None
-    """What a node that a rewrite made computes."""
+    """What the node computes, if it is control flow or a rewrite made it."""
+    step_static: tuple[int, ...] = ()
+    """The inputs that `step` takes as Python values."""
 
     @property
     def operator(self) -> registry.Operator | None:
         return None if self.step else registry.find(self.domain, self.op_type, self.opset)
+
+    @property
+    def static(self) -> tuple[int, ...]:
+        return operator.static if (operator := self.operator) else self.step_static
+
+    @property
+    def key(self) -> str:
+        """One of its outputs: a name that no other node has."""
+        return max(self.outputs)
 
     @cached_property
     def reads(self) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from jitkit_converters.onnx import acceptance, batch_literals, control, fusion, naming, quantized, sizes
+from jitkit_converters.onnx import acceptance, batch_literals, fusion, naming, quantized, sizes
 from jitkit_converters.onnx.graph import Graph, Node, Reference
 from jitkit_converters.onnx.ops.dtypes import integer_range
 from jitkit_converters.onnx.plan import Plan, can_update, own_statistics
@@ -120,13 +120,10 @@ class _Writer:
 
     def _inputs(self, node: Node) -> Iterator[str]:
         operator = node.operator
-        static: Container[int] = operator.static if operator else control.static_inputs(node) if node.bodies else ()
-        if node.outputs[0] in self._sizes and not sizes.takes_tensor(node):
-            static = range(len(node.inputs))
         for index, value in enumerate(node.inputs):
             if not value:
                 yield "None"
-            elif index in static or (operator and index in operator.scalars and self._is_number(value)):
+            elif index in node.static or (operator and index in operator.scalars and self._is_number(value)):
                 yield self._python(value)
             else:
                 yield self._tensor(value)
@@ -138,7 +135,7 @@ class _Writer:
             else:
                 yield f"{name}={self._literal(value)}"
         for name, body in node.bodies.items():
-            function = self._new(f"{node.outputs[0]}\0{name}", name)
+            function = self._new(f"{node.key}\0{name}", name)
             self._function(function, body, indent)
             yield f"{name}={function}"
         if "num_results" in accepted:

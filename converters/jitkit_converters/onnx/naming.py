@@ -57,7 +57,7 @@ def fetch(module: Any, path: tuple[str, ...]) -> Tensor:
     if tensor is None:
         tensor = module._buffers.get(path[-1])
     # A parametrization, such as LoRA, turns the name into a property.
-    return getattr(module, path[-1]) if tensor is None else tensor  # type: ignore[no-any-return]
+    return getattr(module, path[-1]) if tensor is None else tensor
 
 
 def anchor(module: nn.Module) -> Tensor:

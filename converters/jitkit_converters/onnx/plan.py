@@ -15,6 +15,7 @@ from jitkit_converters.onnx.graph import Graph, Node
 HALVES = (torch.float16, torch.bfloat16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
 _NAMES_SHOWN = 4
+_FEW_ROUNDINGS = 16
 
 
 @dataclass(frozen=True)
@@ -121,11 +122,11 @@ def _findings(plan: Plan) -> Iterator[Finding]:
 def tolerance(plan: Plan, stored: Mapping[str, Stored]) -> float:
     types = {item.tensor.dtype for item in stored.values()} | {spec.dtype for spec in plan.signature.inputs}
     nodes = list(plan.graph.walk())
-    rounds = any(
-        node.op_type.endswith("QuantizeLinear") or (quantized.operands(node) and node.op_type != "DequantizeLinear")
-        for node in nodes
-    )
-    if torch.bfloat16 in types or rounds:
+    roundings = sum(quantized.rounds(node) for node in nodes)
+    if roundings > _FEW_ROUNDINGS:
+        # Float noise flips a rounding, which flips more in the next layer: int8 MiniLM ends up 4.5% off.
+        return 0.15
+    if roundings or torch.bfloat16 in types:
         return 5e-2
     return 1e-2 if torch.float16 in types or any(node.op_type == "MatMulNBits" for node in nodes) else 1e-4
 

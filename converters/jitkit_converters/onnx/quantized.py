@@ -43,6 +43,10 @@ _OPERANDS: dict[str, dict[int, Operand]] = {
     "MatMulInteger": {0: Operand((), 2, -2, True), 1: Operand((), 3, -1, True)},
     "MatMulIntegerToFloat": {0: Operand((2,), 4), 1: Operand((3,), 5, -1, True)},
     "DynamicQuantizeMatMul": {1: Operand((2,), 3, -1, True)},
+    "QAttention": {0: Operand((3,), 6), 1: Operand((4,), 7, -1, True)},
+    "DynamicQuantizeLSTM": {1: Operand((8,), 9, 0, True), 2: Operand((10,), 11, 0, True)},
+    "QEmbedLayerNormalization": {index: Operand((index + 6,), index + 11, 0, True) for index in range(2, 7)},
+    "QLinearWhere": {1: Operand((2,), 3), 4: Operand((5,), 6)},
     "QLinearAdd": {0: _FIRST, 3: Operand((4,), 5)},
     "QLinearMul": {0: _FIRST, 3: Operand((4,), 5)},
 }
@@ -52,6 +56,11 @@ def operands(node: Node) -> dict[int, Operand]:
     if node.op_type == "QLinearConcat":
         return {index: Operand((index + 1,), index + 2) for index in range(2, len(node.inputs), 3)}
     return _OPERANDS.get(node.op_type, {0: _FIRST} if node.op_type.startswith("QLinear") else {})
+
+
+def rounds(node: Node) -> bool:
+    """Whether the node rounds activations to integers."""
+    return node.op_type.startswith(("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm"))
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,8 @@ def round_to_grid(weight: Tensor, scale: Tensor, zero_point: Tensor, low: int, h
 
 def carried(graph: Graph) -> set[str]:
     """The integers that may travel as floats: those that no reader, however indirect, needs in their own type."""
+    if not any(operands(node) or node.op_type == "Cast" for node in graph.walk()):
+        return set()
     strict, sources = set(graph.outputs), defaultdict(list)
     for source, target in _flows(graph):
         if target is None:
@@ -90,7 +101,8 @@ def carried(graph: Graph) -> set[str]:
 
 def widening_casts(graph: Graph) -> set[str]:
     """The results of casts from quantized values to int32, which leave the numbers as they are."""
-    whole, found = set(), set()
+    whole: set[str] = set()
+    found: set[str] = set()
     for node in graph.walk():
         if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear") or node.op_type.startswith("QLinear"):
             whole.update(node.outputs[:1])
@@ -164,6 +176,8 @@ def _along(values: Tensor, stored: Tensor, axis: int, block: int) -> Tensor:
     if values.numel() > 1 and -stored.ndim <= axis < stored.ndim:
         if block and values.ndim == stored.ndim:
             return values.index_select(axis, torch.arange(stored.shape[axis]) // block)
+        if stored.ndim == 3 and values.shape == stored.shape[::2]:  # An LSTM's, by direction and column.
+            return values[:, None]
         if values.shape == (stored.shape[axis],):
             return values.reshape(-1, *[1] * (stored.ndim - 1 - axis % stored.ndim))
     return values.mean()

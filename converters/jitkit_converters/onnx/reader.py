@@ -66,6 +66,6 @@ def _refuse_missing(path: Path, missing: dict[str, str]) -> None:
         listed = "".join(f"\n  {what}" + (f", first in {where}" if where else "") for what, where in missing.items())
         raise UnsupportedError(
             f"{path} uses what jitkit cannot run in torch:{listed}\n"
-            "Export the model without these, or evaluate it as it is with --runtime onnxruntime.",
+            "Export the model without these. `jitkit inspect` still shows what is in it.",
             missing,
         )

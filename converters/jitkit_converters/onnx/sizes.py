@@ -15,6 +15,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from jitkit_converters.onnx.graph import Graph, Node
+from jitkit_converters.onnx.ops.creation import range_of_numbers
 
 MAX_LENGTH = 64
 _TYPES = {TensorProto.INT64: torch.int64, TensorProto.INT32: torch.int32}
@@ -81,6 +82,10 @@ def repeated(sizes: Size, *, value: int) -> Size:
     return [value] * sizes[0]
 
 
+def positions(start: Size, limit: Size, delta: Size, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return range_of_numbers(single(start), single(limit), single(delta), dtype=dtype, device=device)
+
+
 def _divide(a: Size, b: Size) -> Size:
     return a // b if (a >= 0) == (b > 0) else -(-a // b)
 
@@ -116,10 +121,6 @@ def elementwise(*operands: Size, name: str) -> Size:
     return [function(*row) for row in rows]
 
 
-def takes_tensor(node: Node) -> bool:
-    return node.step in (shape, count)
-
-
 def with_python_sizes(graph: Graph, constants: Mapping[str, Tensor]) -> tuple[Graph, dict[str, Kind]]:
     """The graph with its shape arithmetic replaced, and the values that are now Python's."""
     sizes: dict[str, Kind] = {}
@@ -131,6 +132,9 @@ def with_python_sizes(graph: Graph, constants: Mapping[str, Tensor]) -> tuple[Gr
     lengths: set[str] = set()
 
     def rule(node: Node) -> list[Node]:
+        if node.op_type == "Range" and node.operator and all(name in kinds for name in node.inputs):
+            dtype = kinds[node.inputs[0]].dtype
+            return [replace(node, step=positions, step_static=(0, 1, 2), attributes={"dtype": dtype})]
         if node.domain or node.step or len(node.outputs) != 1 or not (found := _step(node, kinds, constants, lengths)):
             return [node]
         rewritten, kind = found
@@ -146,7 +150,8 @@ def _step(
     node: Node, kinds: Mapping[str, Kind], constants: Mapping[str, Tensor], lengths: set[str]
 ) -> tuple[Node, Kind] | None:
     def using(step: Callable[..., Size], kind: Kind, inputs: int | None = None, **attributes: Any) -> tuple[Node, Kind]:
-        return replace(node, step=step, inputs=node.inputs[:inputs], attributes=attributes), kind
+        static = () if step in (shape, count) else tuple(range(len(node.inputs)))
+        return replace(node, step=step, inputs=node.inputs[:inputs], attributes=attributes, step_static=static), kind
 
     name, given, first = node.op_type, node.attributes, kinds.get(node.input(0))
     if name == "Shape":

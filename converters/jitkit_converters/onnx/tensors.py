@@ -76,7 +76,7 @@ def strip(slot: Slot) -> None:
     elif slot.HasField("raw_data"):
         slot.raw_data = b""
     else:
-        slot.ClearField(onnx.helper.tensor_dtype_to_field(slot.data_type))  # type: ignore[arg-type]
+        slot.ClearField(onnx.helper.tensor_dtype_to_field(slot.data_type))
 
 
 def encode(slot: Slot, tensor: Tensor) -> None:

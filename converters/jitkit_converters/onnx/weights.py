@@ -1,6 +1,7 @@
 """Which stored tensors are weights. A file does not say, so it follows from how each is used."""
 
 import enum
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,8 @@ class Use(enum.Flag):
     NONE = 0
     WEIGHT = enum.auto()
     """An input that its operator declares a weight."""
+    LOOKED_UP = enum.auto()
+    """A table that the input selects rows from."""
     BIAS = enum.auto()
     """Added to the result of a layer."""
     ADDED = enum.auto()
@@ -85,7 +88,7 @@ def roles_of(graph: Graph, tensors: Mapping[str, Tensor], takes_images: bool) ->
             if _is_weight(name, grid.to_floats(tensor), uses[name]):
                 weights.append(name)
                 grids[name] = grid
-        elif Use.WEIGHT in uses[name] and tensor.itemsize == 1 and tensor.dtype != torch.bool:
+        elif uses[name] & (Use.WEIGHT | Use.LOOKED_UP) and tensor.itemsize == 1 and tensor.dtype != torch.bool:
             packed.append(name)
     shared = tuple(name for name in weights if analysis.readers[name] > 1)
     return Roles(frozenset(weights), frozenset(statistics), aliases, grids, shared, tuple(packed))
@@ -100,9 +103,11 @@ def _is_weight(name: str, tensor: Tensor, use: Use) -> bool:
         return False
     if Use.WEIGHT in use or _LEARNED_NAME.search(name):
         return True
+    if Use.LOOKED_UP in use:
+        return not _is_sinusoidal(tensor)
     if tensor.numel() == 1:
         return Use.BIAS in use and tensor.ndim > 0
-    return not _is_mask(tensor.float(), use) and not _is_table(tensor.float(), use)
+    return not (_is_mask(tensor.float(), use) or _is_sinusoidal(tensor) or _is_coordinates(tensor))
 
 
 def _is_mask(values: Tensor, use: Use) -> bool:
@@ -111,24 +116,27 @@ def _is_mask(values: Tensor, use: Use) -> bool:
         return True
     if not ((values == low) | (values == high)).all():
         return False
+    if low == 0 and high == 1:
+        return Use.MULTIPLIED in use or values.squeeze().ndim > 1
     if Use.MULTIPLIED in use:
-        return bool(low == 0 and high == 1)
+        return False
     if Use.ADDED in use and Use.BIAS not in use and values.ndim > 1 and values.shape[-1] == values.shape[-2] > 1:
         return bool(high == 0)  # Attention's mask, also where it hides nothing.
     return bool(low <= _MASKED and high <= 0)
 
 
-def _is_table(values: Tensor, use: Use) -> bool:
-    """Whether the values come from a formula over positions: sines and cosines, or a grid of coordinates."""
+def _is_sinusoidal(values: Tensor) -> bool:
+    """Whether the rows are the sines or cosines of positions 0, 1 and so on, at frequencies from 1 down."""
     rows = values.squeeze()
-    if rows.ndim < 2 or values.numel() < 32 or values.min() == values.max():
+    if rows.ndim != 2 or not ((rows[0] == 0) | (rows[0] == 1)).all():
         return False
-    if values.ndim > 2 and torch.equal((2 * values).round(), 2 * values):
-        return True
-    starts_at_angle_zero = ((rows[0] == 0) | (rows[0] == 1)).all()
-    if Use.MULTIPLIED in use:
-        return bool(starts_at_angle_zero and values.abs().max() <= 1)
-    return bool(values.abs().max() <= 1 and (rows.square().mean(-1) - 0.5).abs().max() < 1e-3)
+    return abs(rows[1, 0].item() - (math.cos(1) if rows[0, 0] else math.sin(1))) < 1e-3 and bool(rows.abs().max() <= 1)
+
+
+def _is_coordinates(values: Tensor) -> bool:
+    """Whether the values are a grid of cells or their centres, as detectors add to their boxes."""
+    is_large = values.ndim > 2 and values.numel() >= 32 and values.max() - values.min() > 1
+    return bool(is_large and torch.equal((2 * values).round(), 2 * values))
 
 
 class _Analysis:
@@ -199,6 +207,8 @@ class _Analysis:
             return Use.STATISTIC
         if constant and (node.op_type == "Concat" or (index == 0 and node.op_type in _PASSES_ON)):
             return later
+        if node.op_type == "Gather" and index == 0:
+            return Use.LOOKED_UP
         if index in operator.weights or (index in operands and operands[index].is_weight):
             return Use.WEIGHT | (later & Use.SETTING if constant else Use.NONE)
         if constant:

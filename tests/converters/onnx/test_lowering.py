@@ -96,7 +96,8 @@ ARITHMETIC = """g (float[a,b,c] x) => (int64[?] y, float[?,?] z) {
     s = Shape(x) n = Gather(s, zero) m = Gather(s, one) d = Sub(n, m) q = Div(d, minus) r = Mod(d, minus)
     qs = Unsqueeze(q, first) rs = Unsqueeze(r, first) e = Equal(s, ones) w = Where(e, rs, s) p = ReduceProd(s)
     far_back = Neg(far) back = Slice(s, last, far_back, first, last) big = Max(s, qs) count = Size(x)
-    counts = Reshape(count, last) y = Concat<axis=0>(qs, rs, w, p, back, big, counts)
+    counts = Reshape(count, last) down = Range(n, minus, minus)
+    y = Concat<axis=0>(qs, rs, w, p, back, big, counts, down)
     tail = Slice(s, last, far) shape = Concat<axis=0>(last, tail) z = Reshape(x, shape) }"""
 
 

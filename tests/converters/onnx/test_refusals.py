@@ -13,7 +13,8 @@ def graph(body):
 
 def test_everything_missing_is_listed_at_once(tmp_path):
     body = """a = Frobnicate(x) b = acme.Widget(a) c = Relu<sparkle = 1>(b) [padding] d = Pad<mode = "mirror">(c, p)
-        y = If(d) <then_branch = t () => (float r) { r = Twiddle(d) }, else_branch = e () => (float r) { r = Abs(d) }>"""
+        y = If(d) <then_branch = t () => (float r) { r = Twiddle(d) },
+            else_branch = e () => (float r) { r = Abs(d) }>"""
     path = write_model(tmp_path, graph(body), {"p": [0] * 6})
     with pytest.raises(UnsupportedError, match="mode='mirror', first in Pad node 'padding'") as refusal:
         read(path)

@@ -10,7 +10,7 @@ from torch import nn
 from jitkit_converters.onnx import read
 from tools.onnx_samples import assert_equals_onnxruntime, model_from, take_step, write_model, written
 
-ONES, ZEROS = np.ones(4, "f"), np.zeros(4, "f")
+ONE, ONES, ZEROS = np.float32(1), np.ones(4, "f"), np.zeros(4, "f")
 ANGLES = np.arange(8)[:, None] / 100 ** np.linspace(0, 1, 2)
 BATCH_NORM = {"s": (4,), "b": (4,), "m": (4,), "v": ONES * 2}
 
@@ -46,6 +46,8 @@ def codes(loaded):
         ("y = Add(h, t)", {"t": np.array([0, -np.inf, 0, 0], "f")}, False),
         ("y = Add(h, t)", {"t": np.hstack([np.sin(ANGLES), np.cos(ANGLES)]).astype("f")}, False),
         ("y = Mul(h, t)", {"t": np.hstack([np.cos(ANGLES)] * 2).astype("f")}, False),
+        ("u = Sub(k, t) v = Mul(u, m) y = Add(h, v)", {"t": np.tri(8, 4, dtype="f"), "k": ONE, "m": -99 * ONE}, False),
+        ("i = ArgMax<axis=2, keepdims=0>(h) y = Gather(t, i)", {"t": np.sin(ANGLES).astype("f")}, False),
         ("y = Resize(h, , t)", {"t": np.array([1, 1, 2], "f")}, False),
         ("u = Sub(h, t) y = Div(u, d)", {"t": (4,), "d": ONES * 2}, False),
     ],
