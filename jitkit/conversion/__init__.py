@@ -6,6 +6,7 @@ import copy
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from jitkit import saving
 from jitkit.conversion import targets
 from jitkit.conversion.proof import Doubts, prove
-from jitkit.conversion.samples import Samples, samples_for
+from jitkit.conversion.samples import Samples, are_separate, samples_for
 from jitkit.conversion.weights import load_weights as load_weights
 from jitkit.devices import device_of
 from jitkit.isolation import unchanged
@@ -26,11 +27,13 @@ from jitkit.saving import Saved
 from jitkit.state import find_state, name_of, record_of, state_of
 from jitkit_converters import formats, weights
 from jitkit_converters.capture.assumptions import doubtful_sizes
-from jitkit_converters.capture.program import CaptureError, FixedAxisError, capture, first_line
+from jitkit_converters.capture.program import Capture, CaptureError, FixedAxisError, capture, first_line
+from jitkit_converters.capture.samplewise import capture_samplewise
 from jitkit_converters.errors import JitkitError, UnsupportedError
 from jitkit_converters.hub import Finding
 
 OPSETS = range(11, 24)
+_LARGE_BATCH = 33
 
 
 def save(
@@ -114,18 +117,16 @@ def _convert(
     state = find_state(module)
     outputs = tuple(spec.name for spec in state.loaded.signature.outputs) if state and state.format == "onnx" else ()
     with unchanged(module):
-        try:
-            captured = capture(module, samples.example(outputs))
-        except FixedAxisError as error:
-            if error.axis not in samples.batch_axes:
-                raise
-            raise CaptureError(
-                "its code runs sample by sample, or branches on the batch size, so no graph of it holds for every "
-                "batch size. Keep the model in its own format."
-            ) from error
+        captured, samples = _capture(module, samples, outputs)
         doubts = doubtful_sizes(captured)
     if not samples.batch_axes:
-        findings.append(Finding("batch_kept", "The model runs at no other batch size, so the new file has its shapes."))
+        findings.append(Finding("batch_kept", "The model has no axis of separate samples, so its shapes are kept."))
+    if captured.forward is not None:
+        doubts += [(axis, _LARGE_BATCH) for axis in samples.batch_axes]
+        message = (
+            "The model runs sample by sample. The new file takes a whole batch, and train() changes nothing in it."
+        )
+        findings.append(Finding("training_code_lost", message))
 
     def write(staged: Path) -> list[Finding]:
         with unchanged(module):
@@ -134,6 +135,32 @@ def _convert(
             )
 
     return _write_proven(module, file, target, samples, doubts, write)
+
+
+def _capture(module: nn.Module, samples: Samples, outputs: tuple[str, ...]) -> tuple[Capture, Samples]:
+    try:
+        return capture(module, samples.example(outputs)), samples
+    except FixedAxisError as error:
+        if error.axis not in samples.batch_axes:
+            raise
+    if are_separate(module, samples):
+        with suppress(CaptureError):
+            return capture_samplewise(module, samples.example(outputs), samples.batch_axes), samples
+    elif _declares_its_batch(module):
+        # The file itself declares this size, so nothing is lost by keeping it.
+        fixed = samples.without_batch()
+        return capture(module, fixed.example(outputs)), fixed
+    raise CaptureError(
+        "its code loops or branches over its first axis, so no graph of it holds for every size of that. "
+        "Keep the model in its own format."
+    )
+
+
+def _declares_its_batch(module: nn.Module) -> bool:
+    state = find_state(module)
+    if state is None or state.format == "torchscript":
+        return False
+    return isinstance(next((spec.shape[0] for spec in state.loaded.signature.inputs if spec.shape), None), int)
 
 
 def _free_batch(module: nn.Module, file: Path, samples: Samples) -> Saved:

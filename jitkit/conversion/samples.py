@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
+from jitkit.difference import difference
 from jitkit.isolation import evaluating
 from jitkit.probes import GivenShapes, input_specs, make_inputs, working_inputs
 from jitkit.state import find_state, name_of
@@ -21,6 +22,7 @@ from jitkit_converters.hub import Axis
 
 BATCH = "batch"
 _MOST_ATTEMPTS = 64
+_SAME_SAMPLE = 1e-2
 Axes = tuple[dict[int, str], ...]
 
 
@@ -61,6 +63,10 @@ class Samples:
         ]
         return tuple(structure.unflatten(made))
 
+    def without_batch(self) -> Samples:
+        free = tuple({axis: name for axis, name in each.items() if name not in self.batch_axes} for each in self.free)
+        return Samples(self.inputs, self.names, free, frozenset())
+
     def example(self, output_names: tuple[str, ...] = ()) -> Example:
         # The tracer takes a size of 0 or 1 to be fixed.
         sizes = {name: max(size, 2) for name, size in self.sizes(3).items()}
@@ -85,6 +91,23 @@ def samples_for(module: nn.Module, example_inputs: Any, input_shapes: GivenShape
         if _is_batch(module, samples):
             return samples
     return Samples(inputs, names, named, frozenset())
+
+
+def are_separate(module: nn.Module, samples: Samples) -> bool:
+    """Whether a sample's outputs are the same alone as at the end of a batch."""
+    leaves, structure = tree_flatten(samples.make(samples.sizes(3), 0))
+    axes = [next((axis for axis in free if free[axis] in samples.batch_axes), None) for free in samples.free]
+    last = [leaf if axis is None else leaf.narrow(axis, 2, 1) for leaf, axis in zip(leaves, axes, strict=True)]
+    try:
+        with evaluating(module):
+            together, alone = (tree_leaves(run(module, structure.unflatten(each))) for each in (leaves, last))
+            ends = [
+                whole[tuple(slice(-size, None) for size in one.shape)]
+                for whole, one in zip(together, alone, strict=True)
+            ]
+    except Exception:  # The model's own code may raise anything.
+        return False
+    return difference(ends, alone).within(_SAME_SAMPLE)
 
 
 def run(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
@@ -131,7 +154,7 @@ def _readings(leaves: list[Any], named: Axes) -> Iterator[tuple[Axes, frozenset[
     first = next((i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.dim()), None)
     if first is None:
         return
-    called_batch = [axis for axis, name in named[first].items() if name in ("N", "B") or BATCH in name.lower()]
+    called_batch = [axis for axis, name in named[first].items() if name.lower() in ("n", "b") or BATCH in name.lower()]
     for lead in called_batch[:1] or range(min(leaves[first].dim(), 2)):
         size, name = leaves[first].shape[lead], named[first].get(lead, BATCH)
         options = [_batch_options(leaf, free, size, name) for leaf, free in zip(leaves, named, strict=True)]

@@ -40,13 +40,13 @@ def listing(capture: Capture) -> Listing:
     graph = _Copier(capture, state, constants).copy(capture.program)
     findings: list[Finding] = []
     try:
-        training = _Copier(capture, state, constants).copy(export(capture.module, capture.example, training=True))
+        if capture.forward is None:
+            in_training = export(capture.module, capture.example, training=True)
+            graph, findings = modes.merge(graph, _Copier(capture, state, constants).copy(in_training))
     except CaptureError as error:
         modes.follow_flags(graph)
         message = f"Only dropout and BatchNorm follow train() in the new file, because in training mode {error}"
         findings.append(Finding("training_code_lost", message))
-    else:
-        graph, findings = modes.merge(graph, training)
     nodes.remove_unused(graph)
     used = {node.target for node in graph.find_nodes(op="get_attr")}
     return Listing(graph, state, {name: each for name, each in constants.items() if name in used}, tuple(findings))
@@ -142,6 +142,10 @@ class _Copier:
             return None
         if _changes_nothing(target, kwargs):
             return kwargs["self"]
+        if target is aten._native_batch_norm_legit_no_training.default:
+            stored = [kwargs[key] for key in ("input", "weight", "bias", "running_mean", "running_var")]
+            settings = (False, kwargs["momentum"], kwargs["eps"], True)
+            return [self._call(aten.batch_norm.default, (*stored, *settings), {}, meta | {"val": meta["val"][0]})] * 3
         if target is aten.lift_fresh_copy.default:
             return self._call(aten.clone.default, args, {}, meta)
         return self._add(aten.detach.default if target is aten.detach_.default else target, (), kwargs, meta)

@@ -97,10 +97,10 @@ class _Merger:
     def _either(self, evaluating: Any, training: Any, meta: dict[str, Any]) -> Any:
         if isinstance(evaluating, dict):
             return {key: self._either(item, training[key], meta) for key, item in evaluating.items()}
-        if isinstance(evaluating, tuple | list) and isinstance(training, tuple | list):
-            if len(evaluating) == len(training):
-                items = [self._either(*pair, meta) for pair in zip(evaluating, training, strict=True)]
-                return items if isinstance(evaluating, list) else tuple(items)
+        are_sequences = isinstance(evaluating, tuple | list) and isinstance(training, tuple | list)
+        if are_sequences and len(evaluating) == len(training):
+            items = [self._either(a, b, meta) for a, b in zip(evaluating, training, strict=True)]
+            return items if isinstance(evaluating, list) else tuple(items)
         if_false, if_true = map_arg((evaluating, training), self._copies.__getitem__)
         if if_false is if_true or repr(if_false) == repr(if_true):
             return if_false

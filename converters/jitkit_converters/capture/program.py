@@ -6,7 +6,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ from torch.utils import _pytree as pytree
 from jitkit_converters.capture.names import identifiers
 from jitkit_converters.capture.recurrent import any_sequence_length
 from jitkit_converters.errors import JitkitError
+
+Forward = Callable[..., Any]
 
 
 class CaptureError(JitkitError):
@@ -55,6 +57,8 @@ class Capture:
     example: Example
     program: ExportedProgram
     """The module in eval mode."""
+    forward: Forward | None = None
+    """What was captured in place of the module's own code."""
 
     def input_values(self) -> list[Any]:
         """Each leaf of the inputs as the graph sees it, with symbols for free sizes."""
@@ -67,8 +71,8 @@ class Capture:
         return {str(value.shape[axis]): name for value, free in pairs for axis, name in free.items()}
 
 
-def capture(module: nn.Module, example: Example) -> Capture:
-    result = Capture(module, example, export(module, example, training=False))
+def capture(module: nn.Module, example: Example, forward: Forward | None = None) -> Capture:
+    result = Capture(module, example, export(module, example, training=False, forward=forward), forward)
     for value, given, free in zip(result.input_values(), pytree.tree_leaves(example.inputs), example.free, strict=True):
         for axis, name in free.items():
             if _is_fixed(value.shape[axis]):
@@ -81,21 +85,30 @@ def capture(module: nn.Module, example: Example) -> Capture:
     return result
 
 
-def export(module: nn.Module, example: Example, *, training: bool) -> ExportedProgram:
+def export(module: nn.Module, example: Example, *, training: bool, forward: Forward | None = None) -> ExportedProgram:
     leaves, structure = pytree.tree_flatten(example.inputs)
     # One tensor given twice would become one input.
     inputs = structure.unflatten([leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves])
     shapes = structure.unflatten([_dynamism(leaf, free) for leaf, free in zip(leaves, example.free, strict=True)])
     try:
         with in_mode(module, training), quiet(), torch.enable_grad(), any_sequence_length():
-            return torch.export.export(_fronted(module, example.names), inputs, dynamic_shapes=shapes, strict=False)
-    except GuardOnDataDependentSymNode as error:
-        raise CaptureError(
-            "its control flow or its shapes depend on the values of its input, and a graph would keep only one "
-            "case. Keep the model in its own format; in a module of your own, write the branch with torch.cond."
-        ) from error
+            front = _fronted(module, example.names, forward)
+            program = torch.export.export(front, inputs, dynamic_shapes=shapes, strict=False)
+            # Tracing a second time turns a vmap into the plain operators that it stands for.
+            is_mapped = any("_add_batch_dim" in str(node.target) for node in program.graph.nodes)
+            return program.run_decompositions({}) if is_mapped else program
     except Exception as error:  # The model's own code runs here, and may raise anything.
+        if any(isinstance(cause, GuardOnDataDependentSymNode) for cause in causes(error)):
+            raise CaptureError(
+                "its control flow or its shapes depend on the values of its input, and a graph would keep only one "
+                "case. Keep the model in its own format; in a module of your own, write the branch with torch.cond."
+            ) from error
         raise CaptureError(f"torch.export cannot capture it: {first_line(error)}") from error
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """`error`, and each that it was raised from."""
+    return [error, *(causes(error.__cause__) if error.__cause__ else ())]
 
 
 def first_line(error: BaseException) -> str:
@@ -145,16 +158,14 @@ def _dynamism(leaf: Any, free: Mapping[int, str]) -> Any:
     return Dim.AUTO if type(leaf) is int else None
 
 
-def _fronted(module: nn.Module, names: tuple[str, ...]) -> nn.Module:
+def _fronted(module: nn.Module, names: tuple[str, ...], forward: Forward | None) -> nn.Module:
     """A shallow copy of `module` whose `forward` names its inputs and returns plain containers."""
-    inner = type(module).forward
+    front = object.__new__(type(module))
+    vars(front).update(vars(module))
+    own = vars(front).pop("forward", None)
+    inner = forward or (type(module).forward if own is None else lambda _, *inputs: own(*inputs))
     parameters = ", ".join(identifiers(names))
     scope: dict[str, Any] = {"_run": lambda self, *inputs: plain_output(inner(self, *inputs))}
     exec(f"def forward(self, {parameters}): return _run(self, {parameters})", scope)
-    front = object.__new__(type(module))
-    vars(front).update(vars(module))
-    if "forward" in vars(module):
-        scope["_run"] = lambda _, *inputs: plain_output(module.forward(*inputs))
-        del vars(front)["forward"]
     front.__class__ = type(type(module).__name__, (type(module),), {"forward": scope["forward"]})
     return front

@@ -13,8 +13,9 @@ SHAPED = {"view": "size", "reshape": "shape", "_unsafe_view": "size", "expand": 
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "native_dropout")
 _NORMS = ("batch_norm", "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _FLAGS = {
-    **dict.fromkeys((*_DROPOUTS, "lstm", "gru", "rnn_tanh", "rnn_relu"), "train"),
+    **dict.fromkeys((*_DROPOUTS, *_RECURRENT), "train"),
     **dict.fromkeys((*_NORMS, "rrelu"), "training"),
     "instance_norm": "use_input_stats",
 }
@@ -42,6 +43,8 @@ def mode_flag(node: Json) -> str | None:
     name = operator_name(node).rstrip("_")
     # Without stored statistics, a norm uses those of its input in either mode.
     if "norm" in name and "as_tensor" not in arguments(node).get("running_mean", {}):
+        return None
+    if name in _RECURRENT and not arguments(node).get("dropout", {}).get("as_float"):
         return None
     return _FLAGS.get(name)
 

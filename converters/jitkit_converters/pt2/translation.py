@@ -219,6 +219,8 @@ class _Translator:
         name, stored = repairs.operator_name(node), repairs.arguments(node)
         if flag := repairs.mode_flag(node):
             given[flag] = "self.training"
+        elif "train" in given:
+            given["train"] = "torch.is_grad_enabled()"  # cuDNN keeps what a backward pass needs only if told so.
         if "dropout_p" in given:
             given["dropout_p"] += " if self.training else 0.0"
         is_state = name == "zeros" and not self._states.isdisjoint(repairs.value_names(node["outputs"]))

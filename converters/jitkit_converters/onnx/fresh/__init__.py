@@ -15,7 +15,7 @@ from onnx_ir.passes import common as passes
 from torch.utils import _pytree as pytree
 
 from jitkit_converters.capture.names import unused
-from jitkit_converters.capture.program import Capture, CaptureError, first_line, quiet
+from jitkit_converters.capture.program import Capture, CaptureError, causes, first_line, quiet
 from jitkit_converters.hub import Finding
 from jitkit_converters.onnx.fresh.opsets import EXPORTED, lower
 from jitkit_converters.onnx.fresh.translations import TRANSLATIONS
@@ -63,9 +63,7 @@ def _translate(capture: Capture, opset: int) -> ir.Model:
             custom_translation_table=TRANSLATIONS,
         )
     except torch.onnx.OnnxExporterError as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
+        cause = causes(error)[-1]
         missing = re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", str(cause))
         reason = f"ONNX has no counterpart of {missing[1]}" if missing else f"torch's exporter: {first_line(cause)}"
         raise CaptureError(f"{reason}. Convert it to .pt2, .pt or .py instead.") from error

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Graph
 
@@ -62,7 +63,7 @@ def _arrange(code: Listing) -> tuple[_Holder, dict[str, tuple[str, ...]]]:
     """The tree that the tensors' names spell, and the attributes that lead to each."""
     root, paths = _Holder(), {}
     for key, tensor in (code.state | code.constants).items():
-        if tensor.dtype not in syntax.NUMBERS or tensor.is_quantized:
+        if tensor.dtype not in pickling.STORAGE_KINDS or tensor.layout != torch.strided:
             raise CaptureError(f"TorchScript cannot store {key}, a tensor of {tensor.dtype}.")
         *above, last = key.split(".")
         holder, path = root, []

@@ -10,13 +10,9 @@ from torch import Tensor
 
 from jitkit_converters.capture.names import is_plain
 from jitkit_converters.capture.program import CaptureError
+from jitkit_converters.torchscript.library.dtypes import CODES, LAYOUTS, MEMORY_FORMATS
 
-# c10's numbering, which stored code uses in place of names.
-_DTYPES = ("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex32", "complex64")
-_DTYPES += ("complex128", "bool", "qint8", "quint8", "qint32", "bfloat16")
-_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
-NUMBERS: dict[Any, int] = {getattr(torch, name): number for number, name in enumerate(_DTYPES)}
-NUMBERS |= {layout: number for number, layout in enumerate(_FORMATS)} | {torch.strided: 0}
+NUMBERS: dict[Any, int] = {**CODES, **LAYOUTS, **{each: code for code, each in enumerate(MEMORY_FORMATS)}}
 
 
 def quoted(text: str) -> str:

@@ -1,0 +1,195 @@
+"""Whether two model files compute the same, each in its own runtime."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from jitkit.conversion.proof import tolerance_of
+from jitkit.conversion.samples import samples_for
+from jitkit.conversion.targets import run_source
+from jitkit.data.batches import ImageBatches
+from jitkit.data.layout import choose_layout
+from jitkit.data.split import Data
+from jitkit.difference import difference
+from jitkit.evaluation import open_runtime
+from jitkit.isolation import evaluating
+from jitkit.presets import Sample
+from jitkit.probes import GivenShapes, working_inputs
+from jitkit.progress import Progress
+from jitkit.state import find_state, record_of
+from jitkit.task import Feeding, choose_preprocessing, image_ending
+from jitkit_converters.capture.program import first_line, plain_output
+from jitkit_converters.errors import JitkitError
+
+_BATCH_SIZES = (1, 2, 5, 8)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    max_abs_diff: float
+    max_rel_diff: float
+    """As a share of the largest value of the first file's output; infinite where the outputs' shapes differ."""
+    tolerance: float
+    agreement: float | None
+    """How often both predict the same class; None unless the first output is a row of scores for each sample."""
+    samples: int
+    runtimes: tuple[str, str]
+    mismatch: str | None = None
+    """Why the outputs cannot be compared at all."""
+
+    @property
+    def ok(self) -> bool:
+        return self.max_rel_diff <= self.tolerance
+
+    @property
+    def passing_tolerance(self) -> float:
+        """The smallest with two digits that would pass."""
+        if not 0 < self.max_rel_diff < math.inf:
+            return self.max_rel_diff
+        step = 10 ** (math.floor(math.log10(self.max_rel_diff)) - 1)
+        return float(f"{math.floor(self.max_rel_diff / step + 1) * step:.2g}")
+
+
+@dataclass(frozen=True)
+class _Side:
+    path: Path
+    model: nn.Module
+    runtime: str
+    forward: Callable[..., Any]
+
+    def run(self, inputs: tuple[Any, ...]) -> list[Any]:
+        """The outputs in their order, since ONNX has no dicts and no nesting."""
+        inputs = tree_map_only(Tensor, Tensor.clone, inputs)
+        try:
+            outputs = self.forward(*(tree_leaves(inputs) if self.runtime == "onnxruntime" else inputs))
+        except Exception as error:  # Stored code can raise anything.
+            raise JitkitError(
+                f"{self.path} does not run on inputs like {_shapes(tree_leaves(inputs))}: {first_line(error)}\n"
+                "Both files must take the same inputs; give their shape with --input-shape."
+            ) from error
+        return [leaf for leaf in tree_leaves(plain_output(outputs)) if leaf is not None]
+
+
+def compare(
+    first: str | os.PathLike[str],
+    second: str | os.PathLike[str],
+    data: Data | None = None,
+    *,
+    feeding: Feeding | None = None,
+    tolerance: float | None = None,
+    batch_size: int = 256,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Run both files on the same inputs: the test split of `data`, or made-up ones. A .py file is run as Python."""
+    feeding, progress = feeding or Feeding(), progress or Progress()
+    sides = _open(Path(first), progress), _open(Path(second), progress)
+    if data is None:
+        batches = _made_up(sides, feeding.shapes, seed)
+    else:
+        batches = _from_data(sides, data, feeding, batch_size, progress)
+    tolerance = max(tolerance_of(side.model) for side in sides) if tolerance is None else tolerance
+    result = Comparison(0.0, 0.0, tolerance, None, 0, (sides[0].runtime, sides[1].runtime))
+    with ExitStack() as stack:
+        for side in sides:
+            stack.enter_context(evaluating(side.model))
+        return _measure(sides, batches, result)
+
+
+def _open(path: Path, progress: Progress) -> _Side:
+    if path.suffix.lower() != ".py":
+        opened = open_runtime(path, "auto", "cpu", progress)
+        return _Side(path, opened.model, opened.name, opened.session or opened.model)
+    try:
+        module = run_source(path)
+    except Exception as error:  # The file's own code runs here.
+        raise JitkitError(
+            f"{path} gives no model: {type(error).__name__}: {first_line(error)}\n"
+            "It must define load(), as the source from `jitkit convert` does, with its weights beside it."
+        ) from error
+    return _Side(path, module, "torch", module)
+
+
+def _made_up(sides: tuple[_Side, _Side], shapes: GivenShapes, seed: int) -> list[tuple[Any, ...]]:
+    def tells_its_inputs(side: _Side) -> bool:
+        state = find_state(side.model)
+        specs = state.loaded.signature.inputs if state else ()
+        return bool(state and (state.loaded.example_inputs or state.record.input_shape or any(s.shape for s in specs)))
+
+    guide = min(sides, key=lambda side: (not tells_its_inputs(side), find_state(side.model) is None))
+    samples = samples_for(guide.model, working_inputs(guide.model, shapes, seed), shapes)
+    batches = [samples.inputs]
+    for offset, size in enumerate(_BATCH_SIZES):
+        inputs = samples.make(samples.sizes(size), seed + offset)
+        # Made-up floats lie in 0..1, where a difference in how negative or large values are treated would hide.
+        for candidate in (inputs, tree_map_only(Tensor, _widened, inputs)):
+            with suppress(JitkitError), evaluating(guide.model):
+                guide.run(candidate)
+                batches.append(candidate)
+    return batches
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return 6 * tensor - 3 if tensor.is_floating_point() else tensor
+
+
+def _from_data(
+    sides: tuple[_Side, _Side], data: Data, feeding: Feeding, batch_size: int, progress: Progress
+) -> Iterator[tuple[Any, ...]]:
+    split = next(split for split in (data.test, data.val, data.train) if split is not None)
+    model = max((side.model for side in sides), key=lambda m: (bool(record_of(m).normalization), bool(find_state(m))))
+    layout = choose_layout(model, split.images.shape, feeding.shapes, progress)
+    try:
+        ending = image_ending(model, layout, feeding, 0, progress)
+    except JitkitError:
+        ending = None  # Only a classifier's accuracy can pick a preset, and any will do to compare others.
+    if ending is None and feeding.normalize == "auto" and feeding.mean is None and feeding.std is None:
+        feeding = replace(feeding, normalize=record_of(model).normalization or "unit")
+    sample = Sample.of(split, layout, labelled=False)
+    preprocessing = choose_preprocessing(model, layout, ending, feeding, sample, progress)  # type: ignore[arg-type]
+    return (batch.inputs for batch in ImageBatches(split, preprocessing, batch_size, torch.device("cpu")).epoch())
+
+
+def _measure(sides: tuple[_Side, _Side], batches: Iterable[tuple[Any, ...]], result: Comparison) -> Comparison:
+    agreeing = classified = 0
+    for inputs in batches:
+        expected, actual = (side.run(inputs) for side in sides)
+        gap = difference(actual, expected)
+        count = next((len(leaf) for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.dim()), 1)
+        result = replace(
+            result,
+            max_abs_diff=max(result.max_abs_diff, gap.absolute),
+            max_rel_diff=max(result.max_rel_diff, gap.relative),
+            samples=result.samples + count,
+        )
+        if _sizes(expected) != _sizes(actual):
+            mismatch = f"{sides[0].path.name} returns {_shapes(expected)}, and {sides[1].path.name} {_shapes(actual)}"
+            return replace(result, max_rel_diff=math.inf, mismatch=mismatch)
+        if expected and _is_scores(expected[0]):
+            agreeing += int((expected[0].flatten(1).argmax(1) == actual[0].flatten(1).argmax(1)).sum())
+            classified += len(expected[0])
+    return replace(result, agreement=agreeing / classified if classified else None)
+
+
+def _is_scores(output: Any) -> bool:
+    if not isinstance(output, Tensor) or output.dim() < 2 or not output.is_floating_point():
+        return False
+    return sum(size > 1 for size in output.shape[1:]) == 1
+
+
+def _sizes(values: list[Any]) -> list[list[int]]:
+    return [list(getattr(value, "shape", ())) for value in values]
+
+
+def _shapes(values: list[Any]) -> str:
+    return ", ".join(map(str, _sizes(values)))

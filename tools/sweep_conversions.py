@@ -1,0 +1,158 @@
+"""Convert each architecture from each kind of file to each other format, and compare with the original module.
+
+    python -m tools.sweep_conversions sources FOLDER [NAME...]   # needs torch.jit, torchvision and timm
+    python -m tools.sweep_conversions convert FOLDER [NAME...]   # any torch, the newest above all
+    python -m tools.sweep_conversions recheck FOLDER             # needs torch.jit: runs each .pt result in it
+    python -m tools.sweep_conversions table FOLDER
+
+Sources are made at batch 1. Results run in their own runtime at batch 7, which no conversion sees.
+A step skips what the folder already holds, so it can be stopped and run again.
+"""
+
+import argparse
+import json
+import runpy
+import warnings
+from pathlib import Path
+
+import onnxruntime
+import torch
+
+import jitkit
+from tools.architectures import ARCHITECTURES
+
+UNSEEN_BATCH = 7
+TOLERANCE = 1e-3
+
+
+def export_onnx(model, inputs, path, dynamo):
+    torch.onnx.export(model, inputs, path, dynamo=dynamo, external_data=False, verbose=False)
+
+
+SOURCES = {
+    "traced.pt": lambda model, inputs, path: torch.jit.trace(model, inputs, check_trace=False).save(path),
+    "scripted.pt": lambda model, inputs, path: torch.jit.script(model).save(path),
+    "frozen.pt": lambda model, inputs, path: torch.jit.freeze(torch.jit.trace(model, inputs, check_trace=False)).save(
+        path
+    ),
+    "legacy.onnx": lambda model, inputs, path: export_onnx(model, inputs, path, dynamo=False),
+    "dynamo.onnx": lambda model, inputs, path: export_onnx(model, inputs, path, dynamo=True),
+}
+TARGETS = (".onnx", ".pt", ".pt2", ".py")
+
+
+def make_sources(folder, name):
+    architecture = ARCHITECTURES[name]
+    model, inputs = architecture.build(), architecture.inputs(UNSEEN_BATCH, seed=7)
+    (folder / name).mkdir(parents=True, exist_ok=True)
+    with torch.no_grad():
+        torch.save((inputs, model(*inputs)), folder / name / "expected")
+    for source, make in SOURCES.items():
+        if not (folder / name / source).exists():
+            try:
+                make(model, architecture.inputs(1), str(folder / name / source))
+            except Exception as error:
+                print(f"{name}: torch cannot make {source}: {str(error).strip()[:100]}")
+
+
+def run(path, inputs):
+    if path.suffix == ".onnx":
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        feed = {given.name: tensor.numpy() for given, tensor in zip(session.get_inputs(), inputs, strict=True)}
+        return torch.from_numpy(session.run(None, feed)[0])
+    if path.suffix == ".pt2":
+        return torch.export.load(path).module()(*inputs)
+    if path.suffix == ".py":
+        return runpy.run_path(str(path))["load"]()(*inputs)
+    return (torch.jit.load(path) if has_jit() else jitkit.load(path))(*inputs)
+
+
+def has_jit():
+    return hasattr(getattr(torch, "jit", None), "load")
+
+
+@torch.no_grad()
+def check(path):
+    inputs, expected = torch.load(path.parent.parent / "expected")
+    try:
+        actual = run(path, inputs)
+    except Exception as error:
+        return {"wrong": str(error).strip()[-300:]}
+    if actual.shape != expected.shape:
+        return {"wrong": f"shape {list(actual.shape)}"}
+    error = float((actual - expected).abs().max() / expected.abs().max())
+    return {"error": error, "in_torch_jit": has_jit()} if error <= TOLERANCE else {"wrong": f"off by {error:.2g}"}
+
+
+def report(path, result):
+    Path(f"{path}.json").write_text(json.dumps(result))
+    print(path.parent.parent.name, path.name, result, flush=True)
+
+
+def convert(folder, name):
+    (folder / name / "out").mkdir(exist_ok=True)
+    for source in (folder / name / each for each in SOURCES if (folder / name / each).exists()):
+        for target in (folder / name / "out" / (source.stem + each) for each in TARGETS if each != source.suffix):
+            if Path(f"{target}.json").exists():
+                continue
+            try:
+                jitkit.save(jitkit.load(source), target, input_shapes=shapes_of(name))
+                report(target, check(target))
+            except jitkit.JitkitError as refusal:
+                report(target, {"refused": str(refusal)})
+            # A whole sweep's results would fill a disk; `recheck` needs only these.
+            target.with_suffix(".safetensors").unlink(missing_ok=True)
+            if target.suffix in (".onnx", ".pt2"):
+                target.unlink(missing_ok=True)
+
+
+def shapes_of(name):
+    architecture = ARCHITECTURES[name]
+    return [",".join(map(str, (1, *architecture.sample_shape))) + (":int64" if architecture.tokens else "")]
+
+
+def recheck(folder):
+    for path in sorted(folder.glob("*/out/*.pt")):
+        report(path, check(path))
+
+
+def table(folder):
+    print("| Architecture | " + " | ".join(source.partition(".")[0] for source in SOURCES) + " |")
+    print("|---" * (len(SOURCES) + 1) + "|")
+    notes = []
+    for name in (name for name in ARCHITECTURES if any((folder / name).glob("out/*.json"))):
+        cells = []
+        for source in map(Path, SOURCES):
+            paths = [folder / name / "out" / f"{source.stem}{each}.json" for each in TARGETS if each != source.suffix]
+            results = {Path(path.stem).suffix: json.loads(path.read_text()) for path in paths if path.exists()}
+            failed = {target: result for target, result in results.items() if "error" not in result}
+            errors = [result["error"] for result in results.values() if "error" in result]
+            words = [f"{max(errors):.0e}"] if errors else []
+            words += [f"{target} {next(iter(result))}" for target, result in failed.items()]
+            words += ["not run"] if len(results) < len(paths) else []
+            cells.append(", ".join(words) if (folder / name / source).exists() else "no source")
+            notes += [f"- {name}, {source.stem} to {target}: {result}" for target, result in failed.items()]
+        print(f"| {name} | {' | '.join(cells)} |")
+    print("", *notes, sep="\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("step", choices=("sources", "convert", "recheck", "table"))
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=list(ARCHITECTURES))
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    if arguments.step in ("recheck", "table"):
+        return (recheck if arguments.step == "recheck" else table)(arguments.folder)
+    for name in arguments.names:
+        if arguments.step == "sources" and ARCHITECTURES[name].available:
+            make_sources(arguments.folder, name)
+        elif arguments.step == "convert" and (arguments.folder / name).is_dir():
+            convert(arguments.folder, name)
+
+
+if __name__ == "__main__":
+    main()
