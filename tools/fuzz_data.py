@@ -1,4 +1,4 @@
-"""Damage small data files at random: each must give images or a JitkitError.
+"""Damage data files and lists of layers at random: each must give a result or a JitkitError.
 
 python -m tools.fuzz_data --runs 100000 --seed 1
 """
@@ -7,22 +7,38 @@ import argparse
 import gzip
 import logging
 import random
+import re
 import tempfile
 import traceback
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from jitkit.data.reading import load_data, load_images
+from jitkit.layers.building import plan_of
+from jitkit.layers.parsing import PRESETS, SETTINGS
 from jitkit_converters.errors import JitkitError
 from tools.data_samples import csv_rows, csv_text, idx_bytes, npy_bytes, npz_bytes, picture_bytes, sample, write_files
 
 PIECES = [
     *(text.encode() for text in ',;\t"\n\r #-.0é'),
     *b"nan 1e999 label id train 99999999999999999999 -1 \xff\xff\xff\xff \0\0\0\0 \x7f \xff\xfe".split(b" "),
+]
+LINES = [
+    *PRESETS.values(),
+    "input 12x5, lstm 8, dropout 0.1, lstm units=4, batchnorm, leakyrelu 0.2, dense 2, softmax",
+    "input 3x9x9, conv 4 3x5 stride 2 padding same, batchnorm, avgpool 2 1 1, globalpool, flatten",
+]
+WORDS = [
+    *SETTINGS,
+    *sorted({name for settings in SETTINGS.values() for name in settings}),
+    *("0", "1", "-1", "3", "999999999", "99999999999", "1e9", "1e-999", ".5", "nan", "2x", "2x2x2x2"),
+    *("x", "=", ",", "same", "lenet", "\u00b2", "\u0663", "\0", "\x1b[31m"),
+    "",
 ]
 
 
@@ -71,22 +87,42 @@ def read_all(folder, first, rng):
         assert batch.shape == (len(images), *images.shape) and batch.isfinite().all()
 
 
-def fuzz(runs, seed):
-    """How often each outcome came: "read", "refused", or the traceback of a crash."""
-    rng, outcomes = random.Random(seed), Counter()
+def garbled(line, rng):
+    pieces = re.findall(r"\w+|\W", line)
+    for _ in range(rng.choice((1, 1, 2, 4))):
+        start = rng.randrange(len(pieces))
+        pieces[start : start + rng.choice((0, 1, 1, 4))] = [rng.choice(WORDS)]
+    return "".join(pieces)
+
+
+def try_data(folders, rng):
+    folder, files = rng.choice(folders)
+    first = next(iter(files))
+    (folder / first).write_bytes(damaged(files[first], rng))
+    read_all(folder, first, rng)
+
+
+def fuzz_data(runs, seed):
     with tempfile.TemporaryDirectory() as scratch:
         folders = [(write_files(Path(scratch, str(n)), files), files) for n, files in enumerate(sound_folders())]
-        for _ in range(runs):
-            folder, files = rng.choice(folders)
-            first = next(iter(files))
-            (folder / first).write_bytes(damaged(files[first], rng))
-            try:
-                read_all(folder, first, rng)
-                outcomes["read"] += 1
-            except JitkitError:
-                outcomes["refused"] += 1
-            except Exception:
-                outcomes[traceback.format_exc(limit=-3)] += 1
+        return count_outcomes(partial(try_data, folders), runs, seed)
+
+
+def fuzz_layers(runs, seed):
+    return count_outcomes(lambda rng: plan_of(garbled(rng.choice(LINES), rng)), runs, seed)
+
+
+def count_outcomes(attempt, runs, seed):
+    """How often each came: "read", "refused", or the traceback of a crash."""
+    rng, outcomes = random.Random(seed), Counter()
+    for _ in range(runs):
+        try:
+            attempt(rng)
+            outcomes["read"] += 1
+        except JitkitError:
+            outcomes["refused"] += 1
+        except Exception:
+            outcomes[traceback.format_exc(limit=-3)] += 1
     return outcomes
 
 
@@ -97,7 +133,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", module="PIL")
-    outcomes = fuzz(arguments.runs, arguments.seed)
+    outcomes = fuzz_data(arguments.runs, arguments.seed) + fuzz_layers(arguments.runs, arguments.seed)
     for outcome, count in outcomes.most_common():
         print(count, outcome)
     raise SystemExit(bool(outcomes.keys() - {"read", "refused"}))

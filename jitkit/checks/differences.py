@@ -26,8 +26,6 @@ _LARGE_MODEL = 2_000_000
 class Agreement:
     wrong: tuple[str, ...]
     error: float
-    rounds: bool
-    """Whether the model rounds values, as quantized ones do."""
 
 
 def jittered(model: nn.Module, share: float, seed: int) -> nn.Module:
@@ -51,27 +49,37 @@ def float_outputs(outputs: Any) -> list[Tensor]:
 
 
 def compare_with_differences(
-    model: nn.Module, inputs: tuple[Any, ...], names: Sequence[str], training: bool, seed: int, smooth: bool = False
-) -> Agreement:
-    """On a float64 copy, on the CPU. Parameters are checked in groups, and a group that fails is halved."""
+    model: nn.Module, inputs: tuple[Any, ...], names: Sequence[str], training: bool, seed: int
+) -> Agreement | None:
+    """On a float64 copy, on the CPU. None for a model that rounds, if its gradients are only estimates."""
     # Zero biases and equal weights put values exactly on the kinks of ReLU and max-pooling; moved, none are.
     moved = jittered(model, 1e-3, seed).cpu().double().train(training)
-    line = _Lines(moved, inputs, names, seed, smooth)
     count = min(len(names), 3 if sum(parameter.numel() for parameter in model.parameters()) > _LARGE_MODEL else 12)
     groups = [names[len(names) * index // count : len(names) * (index + 1) // count] for index in range(count)]
+    lines = _Lines(moved, inputs, names, seed, smooth=False)
+    if not lines.mode.rounds:
+        return _search(lines, groups)
+    # Quantized models train as if they did not round, so that is the function to compare with.
+    error = _Lines(moved, inputs, names, seed, smooth=True).error(names)
+    if error > TOLERANCE:
+        error = lines.error(names)
+    return Agreement((), error) if error <= TOLERANCE else None
+
+
+def _search(lines: _Lines, groups: list[Sequence[str]]) -> Agreement:
+    """Halve each group that fails, from the last layers back: a wrong operator spoils every gradient before it."""
     wrong: list[str] = []
     errors = [0.0]
-    # From the last layers back: a wrong operator spoils every gradient before it, so the first names point at it.
     while groups and len(wrong) < _MOST_NAMED:
         group = groups.pop()
-        error = line.error(group)
+        error = lines.error(group)
         if error > TOLERANCE and len(group) > 1:
             groups += [group[: len(group) // 2], group[len(group) // 2 :]]
             continue
         errors.append(error)
         if error > TOLERANCE:
             wrong += group
-    return Agreement(tuple(wrong), max(errors), line.mode.rounds)
+    return Agreement(tuple(wrong), max(errors))
 
 
 class _Lines:

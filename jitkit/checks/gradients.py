@@ -52,19 +52,17 @@ def check_gradients(model: nn.Module, inputs: Any = None, *, seed: int = 0) -> G
     if not trained:
         return GradientCheck(skipped="there are no parameters to train")
     training = runs_in_training(model, inputs)
-    result = _backward(model, inputs, trained, training, seed)
+    use = _Use()
+    result = _backward(model, inputs, trained, training, seed, use)
     left_out = {*result.no_gradient, *result.other_branch}
-    names = [name for name in trained if name not in left_out]
+    names = sorted(_without(trained, left_out), key=lambda name: use.order.get(id(trained[name]), 0))
     if result.not_finite or not names:
         return replace(result, skipped="there are no finite gradients to compare")
     try:
         agreement = compare_with_differences(model, inputs, names, training, seed)
-        if agreement.wrong and agreement.rounds:
-            # Quantized models train as if they did not round, so that is the function to compare with.
-            agreement = compare_with_differences(model, inputs, names, training, seed, smooth=True)
     except Exception as error:  # Stored code can raise anything.
         return replace(result, skipped=f"the model does not run in float64 ({reason_of(error)})")
-    if agreement.wrong and agreement.rounds:
+    if agreement is None:
         return replace(result, skipped="the model rounds its values, so its gradients are estimates by design")
     return replace(result, wrong=agreement.wrong, error=agreement.error)
 
@@ -80,11 +78,10 @@ def runs_in_training(model: nn.Module, inputs: tuple[Any, ...]) -> bool:
 
 
 def _backward(
-    model: nn.Module, inputs: tuple[Any, ...], trained: dict[str, nn.Parameter], training: bool, seed: int
+    model: nn.Module, inputs: tuple[Any, ...], trained: dict[str, nn.Parameter], training: bool, seed: int, use: _Use
 ) -> GradientCheck:
     reached: set[int] = set()
     not_finite: dict[str, None] = {}
-    use = _Use()
     # Both modes, because training may drop whole layers at random, and may add some of its own.
     for mode in (True, False) if training else (False,):
         with unchanged(model), torch.enable_grad():
@@ -106,7 +103,7 @@ def _backward(
             break
     missed = [name for name, parameter in trained.items() if id(parameter) not in reached]
     branches = use.decides or any(map(_is_switch, inputs))
-    elsewhere = [name for name in missed if branches and id(trained[name]) not in use.tensors]
+    elsewhere = [name for name in missed if branches and id(trained[name]) not in use.order]
     return GradientCheck(_without(missed, elsewhere), tuple(not_finite), other_branch=tuple(elsewhere))
 
 
@@ -138,15 +135,17 @@ def _leaves_behind(total: Tensor) -> set[int]:
 
 
 class _Use(TorchDispatchMode):
-    """Which parameters a pass reads, and whether it branches on a value."""
+    """The order in which a pass reads parameters, and whether it branches on a value."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.tensors: set[int] = set()
+        self.order: dict[int, int] = {}
         self.decides = False
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.tensors.update(id(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Parameter))
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, nn.Parameter):
+                self.order.setdefault(id(leaf), len(self.order))
         result = function(*args, **(kwargs or {}))
         self.decides |= isinstance(result, bool)
         return result

@@ -16,6 +16,7 @@ from jitkit_converters.hub import Axis
 
 _OTHER_SHAPES = ("2,512", "2,576", "2,16000", "2,4", "2,16:int64")
 """Frames and seconds of audio, plain vectors, and tokens."""
+_OTHER_SIDES = (*range(4, 33, 2), 40, 48, 56, 64, 112, 224)
 _SCALARS = ("=16000", "=1")
 
 
@@ -42,7 +43,10 @@ def _completions(model: nn.Module, given: GivenShapes) -> list[GivenShapes]:
     """The given shapes, with guesses for the inputs that neither they nor the file describe."""
     known = list(given or ())
     rest = input_specs(model, given)[len(known) :]
-    guesses = (tuple(_guess(spec, shape, scalar) for spec in rest) for shape in _OTHER_SHAPES for scalar in _SCALARS)
+    shapes = list(_OTHER_SHAPES)
+    if channels := next((weight.shape[1] for weight in model.parameters() if weight.dim() == 4), None):
+        shapes += [f"2,{channels},{side},{side}" for side in _OTHER_SIDES]
+    guesses = (tuple(_guess(spec, shape, scalar) for spec in rest) for shape in shapes for scalar in _SCALARS)
     return [[*known, *guess] for guess in dict.fromkeys(guesses) if guess]
 
 
@@ -51,8 +55,10 @@ def _guess(spec: InputSpec, shape: str, scalar: str) -> str | tuple[Axis, ...]:
         return scalar
     if spec.shape is None:
         return shape
-    is_signal = len(spec.shape) == 2 and not isinstance(spec.shape[1], int) and ":" not in shape
-    return shape if is_signal else spec.shape
+    is_signal = (
+        len(spec.shape) == 2 and not isinstance(spec.shape[1], int) and shape.count(",") == 1 and ":" not in shape
+    )
+    return shape if is_signal else tuple(2 if size is None else size for size in spec.shape)
 
 
 def spelled_inputs(inputs: tuple[Any, ...]) -> str:

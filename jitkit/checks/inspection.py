@@ -102,7 +102,24 @@ def inspect_file(path: Path, input_shapes: GivenShapes = None) -> Inspection:
 def _as_stored(path: Path, format: str, model: nn.Module | None, inputs: tuple[Any, ...] | None) -> Inspection:
     if format == "onnx":
         return _onnx(path, model, inputs)
-    return Inspection(format)
+    return _torchscript(path) if format == "torchscript" else Inspection(format)
+
+
+def _torchscript(path: Path) -> Inspection:
+    from jitkit_converters.torchscript import describe
+
+    file = describe(path)
+    return Inspection(
+        "torchscript",
+        f"{file.producer}, {file.made_by}{', with mobile bytecode' * file.mobile}",
+        {"archive version": file.version},
+        _ports(file.signature.inputs, ()),
+        _ports(file.signature.outputs, ()),
+        parameters=tuple(Weight(t.name, t.shape, _named(t.dtype), t.trainable) for t in file.tensors),
+        operators=file.operators,
+        methods=tuple(name + declaration for name, declaration in file.methods.items()),
+        extra_files=tuple(file.extra_files),
+    )
 
 
 def _onnx(path: Path, model: nn.Module | None, inputs: tuple[Any, ...] | None) -> Inspection:

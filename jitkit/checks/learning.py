@@ -22,7 +22,8 @@ from jitkit_converters.errors import JitkitError
 
 _SAMPLES = 4
 _RATES = (1e-3, 1e-2, 1e-4, 1e-1)
-_STEPS = 60
+_STEPS = 100
+_PATCHES = 7
 
 Goal = Callable[[nn.Module], tuple[Tensor, bool]]
 """Runs the model, and gives the loss and whether it is low enough."""
@@ -34,6 +35,7 @@ def check_fitting(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Outco
     if not float_outputs(outputs_of(model, inputs)):
         return "failed", "The model returns only decisions, so there is no loss. Export it with its scores."
     batch = several_samples(model, inputs, _SAMPLES)
+    batch = batch and batch.mapped(_patterned, _SAMPLES)
     inputs = batch.values if batch else inputs
     ending = _classifier_ending(model, inputs) if batch else None
     if ending and (how := _fit(model, _labels(model, inputs, ending), runs_in_training(model, inputs))):
@@ -52,6 +54,17 @@ def check_fitting(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Outco
     )
 
 
+def _patterned(tensor: Tensor, batch_axis: int) -> Tensor:
+    """Noise looks alike to a trained model, so each sample gets coarse patches of its own."""
+    if not tensor.is_floating_point():
+        return tensor
+    cells = [size if axis == batch_axis else min(size, _PATCHES) for axis, size in enumerate(tensor.shape)]
+    pattern = torch.rand(cells, generator=torch.Generator().manual_seed(0))
+    for axis, size in enumerate(tensor.shape):
+        pattern = pattern.index_select(axis, torch.arange(size) * cells[axis] // max(size, 1))
+    return (3 * pattern**3).to(tensor) + tensor / 10
+
+
 def _classifier_ending(model: nn.Module, inputs: tuple[Any, ...]) -> Ending | None:
     try:
         ending = find_ending(model, inputs)
@@ -64,7 +77,7 @@ def _labels(model: nn.Module, inputs: tuple[Any, ...], ending: Ending) -> Goal:
     """Two classes in turn, so that a bias alone cannot fit them; and not the answers that it gives already."""
     scores = ending.scores(outputs_of(model, inputs))
     labels = scores.mean(0).topk(2).indices.repeat(_SAMPLES // 2)
-    if torch.equal(labels, scores.argmax(1)):
+    if (labels == scores.argmax(1)).sum() > (labels.flip(0) == scores.argmax(1)).sum():
         labels = labels.flip(0)
 
     def goal(trained: nn.Module) -> tuple[Tensor, bool]:

@@ -54,7 +54,8 @@ def _show(path: Path, found: Inspection, everything: bool) -> None:
             _line(title, text)
     _line("Head", _head(found.head) if found.head else "")
     _line("Operators", ", ".join(f"{name} x{count}" for name, count in found.operators.items()))
-    _line("Methods", ", ".join(found.methods))
+    for [text] in _shortened([[method] for method in found.methods], everything):
+        _line("Method", text)
     _line("Files", ", ".join(found.extra_files))
     for [text] in _shortened([[f"{key}: {value}"] for key, value in found.metadata.items()], everything):
         _line("Metadata", text if everything else _clipped(text, 300))
