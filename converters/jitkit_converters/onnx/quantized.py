@@ -75,7 +75,8 @@ class Grid:
         return (dtypes.widen(stored).float() - self.zero_point) * self.scale
 
     def to_stored(self, weight: Tensor) -> Tensor:
-        whole = (weight.double() / self.scale).round() + self.zero_point
+        # Divided in float32 as in training, so that a weight halfway between two steps takes the same one.
+        whole = (weight.float() / self.scale).round().double() + self.zero_point
         return dtypes.narrow(whole.clamp(*dtypes.integer_range(self.dtype)).long(), self.dtype)
 
 
@@ -142,7 +143,7 @@ class Grids:
     def of(self, name: str) -> Grid:
         """Any grid gives the file's own results; the true one makes the parameter the weight that it stands for."""
         stored, value = self._tensors[name], name
-        while (node := self._reader(value)) and not operands(node) and node.outputs:
+        while (node := self._reader(value)) and node.op_type in _KEEPS_VALUES and node.outputs:
             value = node.outputs[0]
         scale, zero_point, axis, block = torch.tensor(1 / 128), torch.tensor(0.0), 0, 0
         if node and (operand := operands(node).get(node.inputs.index(value))):
@@ -153,6 +154,9 @@ class Grids:
                 zero_point = dtypes.widen(self._tensors.get(node.input(operand.zero_point), zero_point)).float()
             axis = node.attributes.get("axis", 1) if node.op_type == "DequantizeLinear" else operand.axis
             axis, block = 0 if node.attributes.get("transB") else axis, node.attributes.get("block_size", 0)
+        elif node and (factor := self._stored_factor(self._product_after(node))) is not None and (factor > 0).all():
+            scale = factor.float().squeeze()
+            axis = next((index - factor.ndim for index, size in enumerate(factor.shape) if size > 1), 0)
         if value != name:  # The axes have moved on the way.
             scale, zero_point = scale.mean(), zero_point.mean()
         return Grid(_along(scale, stored, axis, block), _along(zero_point, stored, axis, block).round(), stored.dtype)
@@ -162,13 +166,16 @@ class Grids:
 
     def _later_scale(self, node: Node) -> Tensor | None:
         """Dynamic quantization multiplies the integer sums by the product of the input's scale and the weight's."""
-        cast = self._reader(node.outputs[0])
-        product = cast and cast.op_type == "Cast" and self._reader(cast.outputs[0])
-        if not product or product.op_type != "Mul":
-            return None
-        makers = [self._producers[name] for name in product.inputs if name in self._producers]
-        factors = [name for maker in makers if maker.op_type == "Mul" for name in maker.inputs]
-        return next((self._tensors[name].squeeze() for name in factors if name in self._tensors), None)
+        product = self._product_after(self._reader(node.outputs[0]))
+        factors = [self._stored_factor(self._producers.get(name)) for name in (product.inputs if product else ())]
+        return next((factor.squeeze() for factor in factors if factor is not None), None)
+
+    def _product_after(self, cast: Node | None) -> Node | None:
+        return self._reader(cast.outputs[0]) if cast and cast.op_type == "Cast" else None
+
+    def _stored_factor(self, product: Node | None) -> Tensor | None:
+        names = product.inputs if product and product.op_type == "Mul" else ()
+        return next((self._tensors[name] for name in names if name in self._tensors), None)
 
 
 def _along(values: Tensor, stored: Tensor, axis: int, block: int) -> Tensor:

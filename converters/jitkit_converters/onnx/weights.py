@@ -203,6 +203,8 @@ class _Analysis:
         operands = quantized.operands(node)
         if index in operator.static or (node.op_type.endswith("uantizeLinear") and index > 0):
             return Use.SETTING
+        if node.op_type == "Mul" and self._is_scaled_in_quantization(node.inputs[1 - index]):
+            return Use.SETTING
         if index in operator.statistics:
             return Use.STATISTIC
         if constant and (node.op_type == "Concat" or (index == 0 and node.op_type in _PASSES_ON)):
@@ -239,6 +241,13 @@ class _Analysis:
         if node.op_type == "Sub" and any(after.op_type in ("Div", "Mul") for after in self._consumers[node.outputs[0]]):
             return Use.NONE  # The mean of a BatchNorm that is written out.
         return use | Use.BIAS if use == Use.ADDED and self._is_layer(self._producers.get(others[0])) else use
+
+    def _is_scaled_in_quantization(self, value: str) -> bool:
+        """Whether a factor of this value is a weight's scale: it is the input's scale, or the weight as floats."""
+        node = self._producers.get(value)
+        if node and node.op_type == "Cast" and (stored := self._tensors.get(node.inputs[0])) is not None:
+            return stored.dtype in (torch.int8, torch.uint8) and stored.ndim > 1
+        return node is not None and node.op_type == "DynamicQuantizeLinear"
 
     def _is_layer(self, node: Node | None) -> bool:
         return node is not None and node.op_type in _LAYERS and not self._varying.issuperset(node.inputs)

@@ -78,6 +78,24 @@ def test_quantized_weights_train_as_floats_and_are_saved_as_integers(fixtures, t
     assert sum(old != new for old, new in zip(before, after, strict=True)) == 6
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a, k, z = DynamicQuantizeLinear(x) i = MatMulInteger(a, q, z) f = Cast<to=1>(i) m = Mul(k, s) y = Mul(f, m)",
+        "f = Cast<to=1>(q) w = Mul(f, s) y = MatMul(x, w)",
+    ],
+)
+def test_scales_that_are_multiplied_in_afterwards_are_not_trained(tmp_path, body):
+    tensors = {"q": np.arange(-6, 6, dtype="b").reshape(4, 3), "s": np.array([0.01, 0.02, 0.03], "f")}
+    loaded, x = (
+        read(write_model(tmp_path, f"g (float[n,4] x) => (float[n,3] y) {{ {body} }}", tensors)),
+        torch.rand(2, 4),
+    )
+    torch.testing.assert_close(loaded.module.state_dict(), {"q": torch.from_numpy(tensors["q"] * tensors["s"])})
+    take_step(loaded.module, x)
+    assert_equals_onnxruntime(loaded.module, written(loaded, tmp_path), x)
+
+
 def test_int4_blocks_train(tmp_path):
     int4 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
     text = "g (float[n,4] x) => (float[n,3] y) { w = DequantizeLinear<axis=0, block_size=2>(q, s) y = MatMul(x, w) }"
