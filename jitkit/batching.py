@@ -21,7 +21,8 @@ from jitkit_converters.batch import running_batch
 from jitkit_converters.hub import Finding, ValueSpec
 
 Forward = Callable[..., Any]
-Method = Literal["stored", "repaired", "mapped", "looped"]
+Method = Literal["free", "stored", "repaired", "mapped", "looped"]
+"""The code runs unrepaired where it is "free" after all, and as "stored" where its first axis is no batch."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def run(method: Method, forward: Forward, batch: Batch, stored: int) -> Any:
         with running_batch(batch.size):
             return forward(*batch.values)
     with running_batch(None):
-        if method == "stored":
+        if method in ("free", "stored"):
             return forward(*batch.values)
         # Statistics of one sample are not those of the batch, so the stored ones are the only sound choice.
         with StoredStatistics():
@@ -81,11 +82,16 @@ def run(method: Method, forward: Forward, batch: Batch, stored: int) -> Any:
 def choose_method(forward: Forward, example: Batch, stored: int, tolerance: float) -> Method:
     """The fastest method that equals the stored code. `forward` must be in eval mode."""
     probe = example.made_up(stored + 2)
+    try:
+        pieces = _pieces(forward, probe, stored)
+    except Exception:  # The model may refuse made-up values. If it refuses the caller's too, that error is raised.
+        probe = example.rows(0, stored + 2)
+        pieces = _pieces(forward, probe, stored)
     if stored > 1 and not _samples_are_independent(forward, probe, stored, tolerance):
         return "stored"
-    pieces = _pieces(forward, probe, stored)
-    if _repair_holds(forward, probe, pieces, stored, tolerance):
-        return "repaired"
+    for method in ("free", "repaired"):
+        if _holds(method, forward, probe, pieces, stored, tolerance):
+            return method
     try:
         if stored == 1 and difference(run("mapped", forward, probe, 1), _join(pieces, 1, probe.size)).within(tolerance):
             return "mapped"
@@ -94,7 +100,11 @@ def choose_method(forward: Forward, example: Batch, stored: int, tolerance: floa
     return "looped"
 
 
-def finding_for(method: Method, stored: int) -> Finding:
+def findings_for(method: Method, stored: int) -> list[Finding]:
+    return [] if method == "free" else [_finding(method, stored)]
+
+
+def _finding(method: Method, stored: int) -> Finding:
     fixed = f"The file is fixed at a batch of {stored}"
     if method == "stored":
         return Finding(
@@ -146,11 +156,11 @@ def _mapped(forward: Forward, batch: Batch) -> Any:
         return tree_map(join, torch.vmap(forward, batch.axes, randomness="different")(*singles.values))
 
 
-def _repair_holds(forward: Forward, probe: Batch, pieces: list[Any], stored: int, tolerance: float) -> bool:
+def _holds(method: Method, forward: Forward, probe: Batch, pieces: list[Any], stored: int, tolerance: float) -> bool:
     # Two sizes, because a wrong guess can pass at one that happens to equal another axis.
     for size in (probe.size, probe.size - 1):
         try:
-            outputs = tree_leaves(run("repaired", forward, probe.rows(0, size), stored))
+            outputs = tree_leaves(run(method, forward, probe.rows(0, size), stored))
         except Exception:  # Stored code can raise anything.
             return False
         needed = pieces[: -(-size // stored)]
@@ -216,7 +226,8 @@ def _has_axis(value: Any, axis: int) -> bool:
 def _random_like(tensor: Tensor, axis: int, size: int, generator: torch.Generator) -> Tensor:
     shape = (*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
     if tensor.is_floating_point() or tensor.is_complex():
-        levels = torch.linspace(0.5, 2, size).reshape(size, *[1] * (tensor.dim() - axis - 1))
+        # Levels far apart and of both signs, so that a branch or a maximum over the whole batch shows too.
+        levels = torch.tensor([1, -8, 0.25, 3])[torch.arange(size) % 4].reshape(size, *[1] * (tensor.dim() - axis - 1))
         return (torch.rand(shape, generator=generator) * levels).to(tensor)
     # Only the caller's own integers are known to be valid, as indices for instance.
     valid = tensor.detach().flatten().cpu()

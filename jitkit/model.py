@@ -101,7 +101,7 @@ def findings_of(model: nn.Module) -> list[Finding]:
     if state.batch_method is None:
         message = f"The file may be fixed at a batch of {stored}. The first call at another size checks its repair."
         return [*findings, Finding("batch_unchecked", message)]
-    return [*findings, batching.finding_for(state.batch_method, stored)]
+    return [*findings, *batching.findings_for(state.batch_method, stored)]
 
 
 class _Hidden:

@@ -62,7 +62,7 @@ def guess_normalization(model: nn.Module, layout: Layout, ending: Ending, sample
             return best, f"the best preset on {len(sample.labels)} samples, with {tried[best][0]:.1%} right"
     usual = PRESETS["imagenet" if colour and ending.width >= 1000 else "unit"]
     state = find_state(model)
-    if state is None or state.loaded.fixed_batch is None or state.batch_method == "repaired":
+    if state is None or state.runs_whole_batches:
         plausible = [preset for preset in presets if not colour or preset.name != "mnist"]
         gaps = {preset: _gap(model, Preprocessing(layout, preset), sample) for preset in plausible}
         closest = min(gaps, key=lambda preset: gaps[preset])

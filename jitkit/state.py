@@ -36,6 +36,10 @@ class ModelState:
     def format(self) -> str:
         return self.loaded.origin.format
 
+    @property
+    def runs_whole_batches(self) -> bool:
+        return self.loaded.fixed_batch is None or self.batch_method in ("free", "repaired")
+
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:
         loaded = replace(self.loaded, module=copy.deepcopy(self.loaded.module, memo))
         return replace(self, loaded=loaded, real_tensors=copy.deepcopy(self.real_tensors, memo))

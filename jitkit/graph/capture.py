@@ -74,7 +74,7 @@ def changed_in_place(node: fx.Node) -> list[fx.Node]:
 
 def _is_all_from_its_file(model: nn.Module) -> bool:
     state = find_state(model)
-    if state is None or (state.loaded.fixed_batch is not None and state.batch_method != "repaired"):
+    if state is None or not state.runs_whole_batches:
         return False
     hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return all(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jitkit.adapt.freezing import frozen_buffers, matching
 from jitkit.adapt.head import required_head
@@ -58,13 +58,18 @@ class Network(nn.Module):
         self._counters = [(buffer, buffer.clone()) for buffer in self._frozen]
         self.no_gradient: tuple[str, ...] = ()
         self.changing_buffers: list[Tensor] = []
+        self._carried: list[tuple[dict[str, Any], str]] = []
         self.channels_last: list[nn.Parameter] = []
         """Weights that have that layout from `unsettle` to `settle`."""
         self.run: Callable[..., Any] = self.plain
         """What `forward` calls: `plain`, or something faster."""
 
     def forward(self, *inputs: Any) -> Any:
-        return self.run(*inputs)
+        result = self.run(*inputs)
+        for holder, name in self._carried:
+            # A model that carries state from call to call would otherwise ask for gradients of earlier steps.
+            holder[name] = tree_map_only(Tensor, Tensor.detach, holder[name])
+        return result
 
     def plain(self, *inputs: Any) -> Any:
         model: Callable[..., Any] = self.model
@@ -101,6 +106,8 @@ class Network(nn.Module):
         with unchanged(self.model), requiring_grad(self.model, self.trained.values()), torch.enable_grad():
             self.model.train()
             reached = _leaves_behind(tree_leaves(self.plain(*probe)))
+            holders = [holder for part in self.model.modules() for holder in (vars(part), part._buffers)]
+            self._carried = [(h, name) for h in holders for name, value in h.items() if _has_history(value)]
             changed = [name for name, buffer in self.model.named_buffers() if not torch.equal(buffer, before[name])]
         self.changing_buffers = [buffer for name, buffer in self.state().items() if name in changed]
         dead = (name.removesuffix(".lora_up") for name, tensor in tensors.items() if id(tensor) not in reached)
@@ -139,6 +146,11 @@ class Network(nn.Module):
             self.low_rank.merge(self.model)
         for buffer, value in self._counters:
             buffer.copy_(value)
+
+
+def _has_history(value: Any) -> bool:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(part, Tensor) and part.grad_fn is not None for part in parts)
 
 
 def _leaves_behind(outputs: list[Any]) -> set[int]:
