@@ -91,20 +91,25 @@ def report(path, result):
     print(path.parent.parent.name, path.name, result, flush=True)
 
 
-def convert(folder, name):
+def targets_of(source):
+    return [target for target in TARGETS if target != Path(source).suffix]
+
+
+def convert(folder, name, one_target):
     (folder / name / "out").mkdir(exist_ok=True)
-    for source in (folder / name / each for each in SOURCES if (folder / name / each).exists()):
-        for target in (folder / name / "out" / (source.stem + each) for each in TARGETS if each != source.suffix):
-            if Path(f"{target}.json").exists():
+    for turn, source in enumerate(SOURCES, list(ARCHITECTURES).index(name)):
+        for suffix in [targets_of(source)[turn % 3]] if one_target else targets_of(source):
+            target = (folder / name / "out" / source).with_suffix(suffix)
+            if Path(f"{target}.json").exists() or not (folder / name / source).exists():
                 continue
             try:
-                jitkit.save(jitkit.load(source), target, input_shapes=shapes_of(name))
+                jitkit.save(jitkit.load(folder / name / source), target, input_shapes=shapes_of(name))
                 report(target, check(target))
             except jitkit.JitkitError as refusal:
                 report(target, {"refused": str(refusal)})
-            # A whole sweep's results would fill a disk; `recheck` needs only these.
+            # A whole sweep's results would fill a disk; `recheck` needs only the TorchScript ones.
             target.with_suffix(".safetensors").unlink(missing_ok=True)
-            if target.suffix in (".onnx", ".pt2"):
+            if suffix in (".onnx", ".pt2"):
                 target.unlink(missing_ok=True)
 
 
@@ -125,14 +130,14 @@ def table(folder):
     for name in (name for name in ARCHITECTURES if any((folder / name).glob("out/*.json"))):
         cells = []
         for source in map(Path, SOURCES):
-            paths = [folder / name / "out" / f"{source.stem}{each}.json" for each in TARGETS if each != source.suffix]
+            paths = [folder / name / "out" / f"{source.stem}{each}.json" for each in targets_of(source)]
             results = {Path(path.stem).suffix: json.loads(path.read_text()) for path in paths if path.exists()}
             failed = {target: result for target, result in results.items() if "error" not in result}
             errors = [result["error"] for result in results.values() if "error" in result]
             words = [f"{max(errors):.0e}"] if errors else []
             words += [f"{target} {next(iter(result))}" for target, result in failed.items()]
-            words += ["not run"] if len(results) < len(paths) else []
-            cells.append(", ".join(words) if (folder / name / source).exists() else "no source")
+            partly = f" ({', '.join(results) or 'not run'})" if len(results) < len(paths) else ""
+            cells.append(", ".join(words) + partly if (folder / name / source).exists() else "no source")
             notes += [f"- {name}, {source.stem} to {target}: {result}" for target, result in failed.items()]
         print(f"| {name} | {' | '.join(cells)} |")
     print("", *notes, sep="\n")
@@ -143,6 +148,7 @@ def main():
     parser.add_argument("step", choices=("sources", "convert", "recheck", "table"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=list(ARCHITECTURES))
+    parser.add_argument("--one-target", action="store_true", help="convert each source to one target, in turn")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     if arguments.step in ("recheck", "table"):
@@ -151,7 +157,7 @@ def main():
         if arguments.step == "sources" and ARCHITECTURES[name].available:
             make_sources(arguments.folder, name)
         elif arguments.step == "convert" and (arguments.folder / name).is_dir():
-            convert(arguments.folder, name)
+            convert(arguments.folder, name, arguments.one_target)
 
 
 if __name__ == "__main__":

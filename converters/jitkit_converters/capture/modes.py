@@ -38,6 +38,13 @@ def merge(evaluating: Graph, training: Graph) -> tuple[Graph, list[Finding]]:
     return evaluating, [Finding("training_code_lost", message)]
 
 
+def _fold_dropout(choice: Node) -> None:
+    """`dropout(x, p, True) if training else x` is `dropout(x, p, training)`."""
+    flag, dropped, x = choice.args
+    if isinstance(dropped, Node) and nodes.operator_name(dropped) == "dropout" and dropped.kwargs["input"] is x:
+        choice.target, choice.args, choice.kwargs = dropped.target, (), {**dropped.kwargs, "train": flag}
+
+
 def _key(node: Node) -> tuple[Any, ...]:
     stored = tuple(each.target for each in node.all_input_nodes if each.op != "call_function")
     return node.target, tuple(name for _, name in nodes.frames(node)), stored, len(nodes.conditions(node))
@@ -70,6 +77,8 @@ class _Merger:
             else:
                 self._in_one(theirs[c:d], ours[a:b])
         self._graph.output(self._either(evaluating.output_node().args[0], training.output_node().args[0], {}))
+        for node in self._choices.values():
+            _fold_dropout(node)
         return self._graph
 
     def _in_both(self, evaluating: Node, training: Node) -> None:

@@ -10,6 +10,7 @@ from jitkit_converters.capture.listing import listing
 from jitkit_converters.capture.program import Capture
 from jitkit_converters.hub import Finding
 from jitkit_converters.source import idioms
+from jitkit_converters.source.attention import use_stock_attention
 from jitkit_converters.source.classes import class_lines
 from jitkit_converters.source.layers import use_stock_layers
 from jitkit_converters.source.scopes import split_into_calls
@@ -36,6 +37,7 @@ def write(capture: Capture, path: Path, metadata: str | None, *, keep_names: boo
     code = listing(capture)
     idioms.simplify(code)
     root = module_tree(capture.module, code, keep_names)
+    use_stock_attention(code.graph)
     use_stock_layers(code.graph, root)
     lines, name = class_lines(root, split_into_calls(code.graph, root, capture.axis_names()))
     stored = {held.key: held for part in root.walk() for held in part.tensors.values() if not held.is_literal}

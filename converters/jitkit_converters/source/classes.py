@@ -41,8 +41,12 @@ def class_lines(root: Part, calls: dict[Part, list[Call]]) -> tuple[list[str], s
     for part in root.walk():
         heights[part] = 1 + max((heights[child] for child in part.children.values()), default=0)
     for height in range(1, heights[root] + 1):
-        classes.define([part for part in heights if heights[part] == height])
+        classes.define([part for part in heights if heights[part] == height and not _is_inside_stock(part)])
     return classes.lines, classes.made[root].callee
+
+
+def _is_inside_stock(part: Part) -> bool:
+    return any(above.stock for above in part.lineage[:-1])
 
 
 class _Classes:
@@ -57,7 +61,17 @@ class _Classes:
         """`parts` have their children defined."""
         groups: dict[Any, dict[Part, list[Member]]] = defaultdict(dict)
         for part in parts:
-            if made := part.stock or self._container(part):
+            made = part.stock or self._container(part)
+            if (
+                made
+                and part is self._root
+                and made.callee == "nn.Sequential"
+                and part in self._calls
+                and not any(self._ties())
+            ):
+                self._write_sequence(made)
+                continue
+            if made and part is not self._root:
                 self.made[part] = made
                 self._method_of.update(dict.fromkeys(self._calls.get(part, ()), "forward"))
                 continue
@@ -69,7 +83,7 @@ class _Classes:
             self._write(kind, group, methods)
 
     def _container(self, part: Part) -> Construction | None:
-        if part.tensors or part is self._root:
+        if part.tensors:
             return None
         calls = self._calls.get(part, [])
         children = tuple(Setting(name, self.made[child]) for name, child in part.children.items())
@@ -114,7 +128,7 @@ class _Classes:
     def _reach(self, start: Part, end: Part, tensor: str | None) -> str:
         text = "self"
         for part in end.lineage[len(start.lineage) :]:
-            container = self.made[part.parent].callee if part.parent not in (None, start) and part.parent else ""
+            container = self.made[part.parent].callee if part.parent in self.made and part.parent is not start else ""
             if container in (*_LISTS, "nn.ModuleDict"):
                 text += f"[{int(part.name) if container in _LISTS else literal(part.name)}]"
             else:
@@ -140,6 +154,12 @@ class _Classes:
         lines = [*init, *(f"    {line}" for line in body), *methods] if body else list(methods[1:])
         self.lines += [f"class {name}(nn.Module):", *(f"    {line}".rstrip() for line in lines or ["pass"]), "", ""]
 
+    def _write_sequence(self, layers: Construction) -> None:
+        self.made[self._root] = Construction(unused("Net", self._names, ""))
+        init = _wrapped(replace(layers, callee="super().__init__"), "", "", 8)
+        header = [f"class {self.made[self._root].callee}(nn.Sequential):", "    def __init__(self):"]
+        self.lines += [*header, *(f"        {line}" for line in init), "", ""]
+
     def _ties(self) -> Iterator[str]:
         first: dict[int, Held] = {}
         for held in (held for part in self._root.walk() for held in part.tensors.values() if held.role != "constant"):
@@ -154,7 +174,7 @@ class _Classes:
                 )
 
 
-_NO_NAMES = ("Module", "Sequential", "Block", "GraphModule")
+_NO_NAMES = ("Module", "Sequential", "Block", "GraphModule", "OnnxModule", "ExportedModel")
 
 
 def _attribute(owner: str, name: str) -> str:
@@ -198,9 +218,9 @@ def _filling(column: tuple[Setting, ...], parameters: dict[str, tuple[Any, ...]]
         if repr(known) == repr(values):
             return _Code(name)
     for name, known in parameters.items():
-        if all(type(each) is int and each > 4 for each in (*known, *values)):
-            if values == tuple(each * (factor := values[0] // known[0]) for each in known):
-                return _Code(f"{factor} * {name}")
+        are_sizes = all(type(each) is int and each > 4 for each in (*known, *values))
+        if are_sizes and values == tuple(values[0] // known[0] * each for each in known):
+            return _Code(f"{values[0] // known[0]} * {name}")
     name = unused(identifier(column[0].name), parameters)
     parameters[name] = values
     return _Code(name)

@@ -17,7 +17,7 @@ _ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 def simplify(code: Listing) -> None:
-    for rewrite in (_out_of_place, _linear, _convolution, _mark_zero_state):
+    for rewrite in (_out_of_place, _linear, _convolution, _mark_zero_state, _with_short_floats):
         for node in list(code.graph.nodes):
             rewrite(node)
     for node in list(code.graph.nodes):
@@ -49,9 +49,9 @@ def _is_fresh(node: Node) -> bool:
 
 def _linear(node: Node) -> None:
     given: Any = node.kwargs
-    if node.target is aten.addmm.default and given["alpha"] == given["beta"] == 1:
-        if nodes.operator_name(given["mat2"]) == "t" and nodes.value(given["self"]).dim() == 1:
-            _become(node, aten.linear.default, given["mat1"], given["mat2"].kwargs["self"], given["self"])
+    is_plain = node.target is aten.addmm.default and given["alpha"] == given["beta"] == 1
+    if is_plain and nodes.operator_name(given["mat2"]) == "t" and nodes.value(given["self"]).dim() == 1:
+        _become(node, aten.linear.default, given["mat1"], given["mat2"].kwargs["self"], given["self"])
 
 
 def _convolution(node: Node) -> None:
@@ -68,6 +68,16 @@ def _convolution(node: Node) -> None:
         _become(node, getattr(aten, f"conv{rank}d").default, *common, given["dilation"], given["groups"])
 
 
+def _with_short_floats(node: Node) -> None:
+    """ONNX stores an epsilon of 1e-05 in 32 bits, which reads back as 9.999999747378752e-06."""
+    if getattr(nodes.value(node), "dtype", None) == torch.float32:
+        for name, item in node.kwargs.items():
+            if isinstance(item, float) and name == "momentum":
+                node.update_kwarg(name, round(item, 6))
+            elif isinstance(item, float) and torch.tensor(item).item() == item:
+                node.update_kwarg(name, shortest(torch.tensor(item)))
+
+
 def _mark_zero_state(node: Node) -> None:
     """Marks a recurrent layer that starts from zeros, which `nn.LSTM` and its kin make by themselves."""
     state = node.kwargs.get("hx")
@@ -77,14 +87,16 @@ def _mark_zero_state(node: Node) -> None:
 
 
 def _without_copy_of_constant(node: Node, constants: dict[str, Tensor]) -> None:
-    source = node.kwargs.get("self")
-    if nodes.operator_name(node) in ("clone", "detach") and isinstance(source, Node) and source.target in constants:
-        if all(_is_fresh(user) or (nodes.operator_name(user) == "detach" and _only_read(user)) for user in node.users):
-            node.replace_all_uses_with(source)
+    source: Any = node.kwargs.get("self")
+    is_copy = nodes.operator_name(node) in ("clone", "detach") and isinstance(source, Node)
+    if is_copy and source.target in constants and _is_only_read(node):
+        node.replace_all_uses_with(source)
 
 
-def _only_read(node: Node) -> bool:
-    return all(map(_is_fresh, node.users))
+def _is_only_read(node: Node) -> bool:
+    return all(
+        _is_fresh(user) or (nodes.operator_name(user) == "detach" and _is_only_read(user)) for user in node.users
+    )
 
 
 def _with_number(node: Node, constants: dict[str, Tensor]) -> None:

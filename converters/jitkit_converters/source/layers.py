@@ -13,6 +13,7 @@ from torch import nn
 from torch.fx import Graph, Node, map_arg
 
 from jitkit_converters.capture import nodes
+from jitkit_converters.source.spelling import RESIZE_MODES
 from jitkit_converters.source.tree import Construction, Part, Setting, held_by, scope_of
 
 Given = dict[str, Any]
@@ -25,22 +26,28 @@ def call_layer(*inputs: Any) -> Any:
     raise NotImplementedError("a listing is printed, never run")
 
 
-def use_stock_layers(graph: Graph, root: Part) -> None:
+def calls_of(graph: Graph) -> dict[Part, list[list[Node]]]:
+    """For each submodule, the nodes of each of its calls."""
     members: dict[tuple[str, Part], list[Node]] = defaultdict(list)
     for node in graph.nodes:
         for frame in scope_of(node):
             members[frame].append(node)
+    calls: dict[Part, list[list[Node]]] = defaultdict(list)
+    for (_, part), inside in members.items():
+        calls[part].append(inside)
+    return calls
+
+
+def use_stock_layers(graph: Graph, root: Part) -> None:
     found: dict[Part, list[tuple[Node, Construction]]] = defaultdict(list)
     for node in graph.nodes:
         if match := _match(node):
             found[match[0]].append((node, match[1]))
-    calls: dict[Part, list[list[Node]]] = defaultdict(list)
-    for (_, part), inside in members.items():
-        calls[part].append(inside)
+    calls = calls_of(graph)
     for part, uses in found.items():
         main = {node for node, _ in uses}
         alone = all(_is_only_the_layer(inside, main) for inside in calls[part])
-        if part is not root and alone and len({repr(construction) for _, construction in uses}) == 1:
+        if part is not root and alone and len({repr(made) for _, made in uses}) == 1:
             part.stock = uses[0][1]
             for node, _ in uses:
                 _replace(node, part)
@@ -66,8 +73,9 @@ def _match(node: Node) -> tuple[Part, Construction] | None:
         return None
     if scope_of(node) and not owner.within(scope_of(node)[-1][1]):
         return None
-    construction = _construction(layer, settings)
-    return (owner, construction) if _holds_the_same(owner, layer, settings) else None
+    if name.startswith("adaptive_max") and any(user.args[1:] != (0,) for user in node.users):
+        return None
+    return (owner, construction(layer, settings)) if _holds_the_same(owner, layer, settings) else None
 
 
 def _holds_the_same(part: Part, layer: str, settings: Given) -> bool:
@@ -82,7 +90,7 @@ def _holds_the_same(part: Part, layer: str, settings: Given) -> bool:
     return theirs == {name: (h.tensor.shape, h.tensor.dtype, h.role == "parameter") for name, h in part.tensors.items()}
 
 
-def _construction(layer: str, settings: Given) -> Construction:
+def construction(layer: str, settings: Given) -> Construction:
     parameters = inspect.signature(nn.RNNBase if layer in ("LSTM", "GRU", "RNN") else getattr(nn, layer)).parameters
     defaults = {name: ... if each.default is each.empty else each.default for name, each in parameters.items()}
     defaults |= {"nonlinearity": "tanh"} | ({"p": ...} if "Dropout" in layer else {})
@@ -114,6 +122,10 @@ def _replace(node: Node, part: Part) -> None:
     inputs = [given["indices"] if "indices" in given else next(iter(given.values()))]
     if "hx" in given and not node.meta.get("zero_state"):
         inputs.append(given["hx"] if isinstance(given["hx"], Node) else tuple(given["hx"]))
+    if nodes.operator_name(node).startswith("adaptive_max"):  # The layer returns no indices.
+        node.meta["val"] = nodes.value(node)[0]
+        for values in list(node.users):
+            values.replace_all_uses_with(node)
     node.meta |= {"layer": part, "operator": node.target}
     node.target, node.args, node.kwargs = call_layer, tuple(inputs), {}
 
@@ -229,6 +241,17 @@ def _prelu(name: str, given: Given) -> Recipe:
     return "PReLU", {"num_parameters": (*_shape(given["weight"]), 0)[0]}, _tensors(given, "weight")
 
 
+def _upsample(name: str, given: Given) -> Recipe | None:
+    if "scale_factors" not in given:
+        return None
+    settings = {"size": _sizes(given["output_size"]), "scale_factor": _sizes(given["scale_factors"])}
+    settings |= {
+        "mode": RESIZE_MODES[name.removeprefix("upsample_")],
+        "align_corners": given.get("align_corners") or None,
+    }
+    return "Upsample", settings, {}
+
+
 def _plain(layer: str, *names: str, inplace: bool = False) -> Callable[[str, Given], Recipe | None]:
     def recipe(name: str, given: Given) -> Recipe | None:
         if given.get("dtype") is not None or (name.endswith("_") and not inplace):
@@ -254,6 +277,8 @@ _RECIPES: dict[str, Callable[[str, Given], Recipe | None]] = {
     "feature_dropout": _dropout,
     "hardtanh": _hardtanh,
     "prelu": _prelu,
+    **{f"upsample_{kind}": _upsample for kind in RESIZE_MODES},
+    **{f"adaptive_max_pool{rank}d": _plain(f"AdaptiveMaxPool{rank}d", "output_size") for rank in "123"},
     **{layer.lower(): _plain(layer, inplace=True) for layer in _ACTIVATIONS},
     "leaky_relu": _plain("LeakyReLU", "negative_slope", inplace=True),
     "elu": _plain("ELU", "alpha", inplace=True),

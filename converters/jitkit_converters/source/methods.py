@@ -6,7 +6,8 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -39,6 +40,10 @@ class _Statement:
     conditions: tuple[tuple[Node, bool], ...]
     hint: str = "out"
     reads: list[int] = field(default_factory=list)
+    layer: Part | None = None
+    """The submodule that it calls."""
+    loop: str | None = None
+    """A list of modules, through each of which the result then passes."""
 
 
 def method_lines(call: Call, reach: Reach, method_of: dict[Call, str]) -> list[str]:
@@ -59,7 +64,9 @@ class _Method:
         outputs = self._call.outputs
         result = self._speller.text(outputs) if outputs != () else "None"
         result = result[1:-1] if isinstance(outputs, tuple) and len(outputs) > 1 else result
-        statements = self._joined([*statements, _Statement([], "", Expression(result), ())])
+        statements = self._joined(
+            _with_loops(_assigning_in_branches([*statements, _Statement([], "", Expression(result), ())]))
+        )
         return self._named(statements)
 
     def _number(self, node: Node) -> int:
@@ -87,17 +94,25 @@ class _Method:
             expression = self._invoke(step.part, method, step.inputs)
             results = [step.outputs] if isinstance(step.outputs, Node) else step.outputs
             pattern = ", ".join(["{}"] * len(results))
-            return _Statement(list(map(self._number, results)), pattern, expression, step.conditions[skipped:])
+            return _Statement(
+                list(map(self._number, results)), pattern, expression, step.conditions[skipped:], layer=step.part
+            )
         self._current = step.all_input_nodes
         is_layer = step.target is call_layer
-        expression = self._invoke(step.meta["layer"], "", step.args) if is_layer else self._speller.spell(step)
+        expression = (
+            self._invoke(step.meta["layer"], "", step.args, step.meta.get("ending", ")"))
+            if is_layer
+            else self._speller.spell(step)
+        )
         numbers, pattern = self._results(step)
         hint = step.meta.get("label") or ("out" if isinstance(nodes.value(step), Tensor | tuple | list) else "size")
-        return _Statement(numbers, pattern, expression, nodes.conditions(step)[skipped:], hint)
+        return _Statement(
+            numbers, pattern, expression, nodes.conditions(step)[skipped:], hint, layer=step.meta.get("layer")
+        )
 
-    def _invoke(self, part: Part, method: str, inputs: Any) -> Expression:
+    def _invoke(self, part: Part, method: str, inputs: Any, ending: str = ")") -> Expression:
         arguments = ", ".join(map(self._speller.text, inputs))
-        return Expression(f"{self._reach(self._call.part, part, None)}{method}({arguments})")
+        return Expression(f"{self._reach(self._call.part, part, None)}{method}({arguments}{ending}")
 
     def _results(self, node: Node) -> tuple[list[int | None], str]:
         value = nodes.value(node)
@@ -113,14 +128,14 @@ class _Method:
 
     def _joined(self, statements: list[_Statement]) -> list[_Statement]:
         """Puts a value that is used once into its user, where that leaves the order of evaluation as it was."""
-        uses = Counter(int(mark[1]) for each in statements for mark in _MARK.finditer(each.expression.text))
+        uses = _uses(statements)
         uses.update(2 * [self._number(test) for each in statements for test, _ in each.conditions])
         joined: list[_Statement] = []
         for statement in statements:
             text = statement.expression.text
             for mark in reversed(list(_MARK.finditer(text))):
                 last = joined[-1] if joined else None
-                if last is None or last.results != [int(mark[1])] or uses[int(mark[1])] > 1:
+                if last is None or last.loop or last.results != [int(mark[1])] or uses[int(mark[1])] > 1:
                     continue
                 inner = last.expression
                 filling = inner.text if inner.precedence >= int(mark[2]) else f"({inner.text})"
@@ -152,11 +167,14 @@ class _Method:
             live = {name: number for name, number in live.items() if last_read.get(number, -1) > index}
             for number in statement.results:
                 if number is not None:
-                    names[number] = _free_name(statement.hint, live)
+                    names[number] = names.get(number) or _free_name(statement.hint, live)
                     live[names[number]] = number
             targets = statement.pattern.format(*("_" if each is None else names[each] for each in statement.results))
             lead = "return " if statement is statements[-1] else f"{targets} = " if targets else ""
-            lines.append("    " * len(previous) + lead + text)
+            own = [] if lead == f"{text} = " else [lead + text]
+            if statement.loop:
+                own += [f"for layer in {statement.loop}:", f"    {targets} = layer({targets})"]
+            lines += ["    " * len(previous) + line for line in own]
         return lines
 
     def _parameter_name(self, node: Node) -> str:
@@ -164,6 +182,60 @@ class _Method:
             return str(node.target)
         held = held_by(node)
         return identifier(held.name) if held else "x" if isinstance(nodes.value(node), Tensor) else "size"
+
+
+def _uses(statements: list[_Statement]) -> Counter[int]:
+    return Counter(int(mark[1]) for each in statements for mark in _MARK.finditer(each.expression.text))
+
+
+def _assigning_in_branches(statements: list[_Statement]) -> list[_Statement]:
+    """`y = f(x)` under an `if`, and then a choice of `y` or `x`, becomes `x = f(x)` under that `if`."""
+    uses = _uses(statements)
+    last_read = {int(mark[1]): each for each in statements for mark in _MARK.finditer(each.expression.text)}
+    made = {each.results[0]: each for each in statements if len(each.results) == 1}
+    result: list[_Statement] = []
+    for index, statement in enumerate(statements):
+        choice = re.fullmatch(rf"{_MARK.pattern} if \S+ else {_MARK.pattern}", statement.expression.text)
+        if choice and result and len(statement.results) == 1:
+            if_true, if_false = int(choice[1]), int(choice[3])
+            branch, last = made.get(if_true), result[-1]
+            has_else = last is made.get(if_false) and len(last.conditions) > len(statement.conditions)
+            ends_here = uses[if_true] == 1 and last_read.get(if_false) is statement
+            if branch and ends_here and (has_else or last is branch) and branch.conditions != statement.conditions:
+                branch.results = [if_false]
+                for later in statements[index + 1 :]:
+                    text = later.expression.text.replace(f"\x01{statement.results[0]},", f"\x01{if_false},")
+                    later.expression = replace(later.expression, text=text)
+                last_read[if_false] = last_read.get(statement.results[0] or 0, statement)
+                uses[if_false] += uses[statement.results[0] or 0]
+                continue
+        result.append(statement)
+    return result
+
+
+def _with_loops(statements: list[_Statement]) -> list[_Statement]:
+    """Calls of all of a `ModuleList`, each on the result of the last, become a loop."""
+    uses = _uses(statements)
+    result: list[_Statement] = []
+    position = 0
+    while position < len(statements):
+        first = statements[position]
+        start = re.fullmatch(rf"(.*)\[0\]\(({_MARK.pattern})\)", first.expression.text)
+        count = len(first.layer.parent.children) if start and first.layer and first.layer.parent else 0
+        run = statements[position : position + count]
+        chained = start and all(
+            len(last.results) == 1
+            and uses[last.results[0] or 0] == 1
+            and each.expression.text == f"{start[1]}[{index}](\x01{last.results[0]},{CHOICE}\x02)"
+            and each.conditions == first.conditions
+            for index, (last, each) in enumerate(pairwise(run), 1)
+        )
+        if start and chained and count > 1 and len(run[-1].results) == 1:
+            first = replace(run[-1], expression=Expression(start[2]), loop=start[1])
+            position += count - 1
+        result.append(first)
+        position += 1
+    return result
 
 
 def _free_name(hint: str, live: dict[str, int]) -> str:

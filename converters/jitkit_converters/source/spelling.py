@@ -55,8 +55,8 @@ _AS_FUNCTION = {"sigmoid", "tanh", "exp", "log", "sqrt", "rsqrt", "erf", "where"
 _SPREAD = {"view", "reshape", "permute", "expand", "repeat"}
 _BY_POSITION = {"bias", "weight", "start_dim", "index", "other"}
 _PROPERTIES = {"numpy_T": "T", "matrix_H": "H", "mT": "mT", "mH": "mH", "real": "real", "imag": "imag"}
-_RESIZE_MODES = {"linear1d": "linear", "bilinear2d": "bilinear", "bicubic2d": "bicubic", "trilinear3d": "trilinear"}
-_RESIZE_MODES |= {f"nearest{rank}d": "nearest" for rank in "123"}
+RESIZE_MODES = {"linear1d": "linear", "bilinear2d": "bilinear", "bicubic2d": "bicubic", "trilinear3d": "trilinear"}
+RESIZE_MODES |= {f"nearest{rank}d": "nearest" for rank in "123"}
 
 
 def literal(item: Any) -> str:
@@ -161,10 +161,15 @@ class Speller:
             tensors = [every[key] for key in ("running_mean", "running_var", "weight", "bias", "training")]
             extra = {key: every[key] for key, usual in (("momentum", 0.1), ("eps", 1e-5)) if every[key] != usual}
             return self._function("F.batch_norm", [x, *tensors], extra)
+        if name in ("item", "_local_scalar_dense"):
+            return f"{self.text(x, ATOM)}.item()"
+        if name.startswith("adaptive_max_pool") or (name.startswith("max_pool") and name.endswith("_with_indices")):
+            window = {key: item for key, item in given.items() if key != "self"} | {"return_indices": True}
+            return self._function(f"F.{name.removesuffix('_with_indices')}", [x], window)
         if name == "embedding":
             return self._function("F.embedding", [rest[0], x], dict(list(given.items())[2:]))
-        if name.removeprefix("upsample_") in _RESIZE_MODES and "scale_factors" in every:
-            options = {"size": rest[0], "scale_factor": every["scale_factors"], "mode": _RESIZE_MODES[name[9:]]}
+        if name.removeprefix("upsample_") in RESIZE_MODES and "scale_factors" in every:
+            options = {"size": rest[0], "scale_factor": every["scale_factors"], "mode": RESIZE_MODES[name[9:]]}
             options["align_corners"] = every.get("align_corners") or None
             return self._function("F.interpolate", [x], {key: each for key, each in options.items() if each})
         if name in ("to", "_to_copy") and every.get("dtype") is not None:
