@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -79,14 +80,17 @@ def run(method: Method, forward: Forward, batch: Batch, stored: int) -> Any:
             return _mapped(forward, batch) if method == "mapped" else looped(forward, batch, stored)
 
 
-def choose_method(forward: Forward, example: Batch, stored: int, tolerance: float) -> Method:
-    """The fastest method that equals the stored code. `forward` must be in eval mode."""
-    probe = example.made_up(stored + 2)
-    try:
-        pieces = _pieces(forward, probe, stored)
-    except Exception:  # The model may refuse made-up values. If it refuses the caller's too, that error is raised.
-        probe = example.rows(0, stored + 2)
-        pieces = _pieces(forward, probe, stored)
+def choose_method(forward: Forward, example: Batch, stored: int, tolerance: float) -> Method | None:
+    """The fastest method that equals the stored code. `forward` must be in eval mode.
+
+    None where that code fails on pieces of `example`: its first axis is no batch, or it is no valid input.
+    """
+    for probe in (example.made_up(stored + 2), example.rows(0, stored + 2)):
+        with suppress(Exception):  # Stored code can raise anything, and may refuse made-up values.
+            pieces = _pieces(forward, probe, stored)
+            break
+    else:
+        return None
     if stored > 1 and not _samples_are_independent(forward, probe, stored, tolerance):
         return "stored"
     for method in ("free", "repaired"):

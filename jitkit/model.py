@@ -130,17 +130,17 @@ def _at_any_batch_size(stored_forward: Callable[..., Any]) -> Callable[..., Any]
         if isinstance(batch.size, int) and batch.size == stored and not self.training:
             return batching.run("stored", call, batch, stored)
         method = state.batch_method or _settle(self, functools.partial(stored_forward, **kwargs), batch)
-        return batching.run(method, call, batch, stored)
+        return batching.run(method or "stored", call, batch, stored)
 
     return forward
 
 
-def _settle(model: nn.Module, stored_forward: Callable[..., Any], batch: batching.Batch) -> batching.Method:
+def _settle(model: nn.Module, stored_forward: Callable[..., Any], batch: batching.Batch) -> batching.Method | None:
     """Check the batch repair, once. Loading does not, so that it never runs the model."""
     state = state_of(model)
     traced = any(type(leaf).__name__ in ("FakeTensor", "FunctionalTensor") for leaf in tree_leaves(batch.values))
 
-    def check() -> batching.Method:
+    def check() -> batching.Method | None:
         example = _with_real_tensors(batch) if traced else batch
         with _reparametrize_module(model, state.real_tensors if traced else {}), evaluating(model):
             forward = functools.partial(stored_forward, model)
@@ -149,7 +149,8 @@ def _settle(model: nn.Module, stored_forward: Callable[..., Any], batch: batchin
     # A fresh thread is outside the caller's tracer, autocast and function modes, which are all thread-local.
     with ThreadPoolExecutor(1) as pool:
         state.batch_method = pool.submit(check).result()
-    state.real_tensors = {}
+    if state.batch_method is not None:
+        state.real_tensors = {}
     return state.batch_method
 
 

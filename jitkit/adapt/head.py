@@ -101,8 +101,19 @@ def _nearest(logits: Tensor, candidates: dict[str, nn.Parameter]) -> dict[str, i
                 if 1 not in shape:
                     return {}
                 found[name] = len(shape) - 1 if len(shape) == 2 and shape[1] == 1 else shape.index(1)
-        level = list({child: None for node in level if node for child, _ in node.next_functions if child})
+        level = list({_past_unary(child): None for node in level for child in _children(node)})
     return found
+
+
+def _children(node: Any) -> list[Any]:
+    return [child for child, _ in node.next_functions if child is not None]
+
+
+def _past_unary(node: Any) -> Any:
+    """Transposes and activations put no distance between a weight and the output."""
+    while len(children := _children(node)) == 1:
+        node = children[0]
+    return node
 
 
 def _fresh(old: Tensor, axis: int, width: int, generator: torch.Generator) -> Tensor:

@@ -118,7 +118,8 @@ def _reproduces(ending: Ending, model: nn.Module, inputs: tuple[Any, ...], score
         return False
     for name in ending.cut:
         result = _ENDINGS[name](result)
-    return result.shape == scores.shape and torch.allclose(result, scores, rtol=2e-3, atol=1e-6)
+    # Loose enough for logits that were rounded to float16; a wrong cut is off by far more.
+    return result.shape == scores.shape and torch.allclose(result, scores, rtol=3e-2, atol=1e-6)
 
 
 def _loops(model: nn.Module) -> bool:
