@@ -29,7 +29,7 @@ CONTAINER_BASES = {"Sequential": "ScriptList", "ModuleList": "ScriptList", "Modu
 NAMESPACE = {
     "__builtins__": {
         "__build_class__": __build_class__,
-        **{each.__name__: each for each in (bool, complex, float, getattr, int, object, range, str)},
+        **{each.__name__: each for each in (bool, complex, dict, float, getattr, int, list, object, range, str, tuple)},
         # torch's C functions import lazily through the builtins of the calling frame. No stored name can reach this.
         "__import__": __import__,
     },

@@ -27,6 +27,9 @@ FACTORIES |= {"aten::new_zeros": 1, "aten::new_ones": 1, "aten::new_full": 1, "a
 SPLITS = {"aten::select": 1, "aten::unbind": 1, "aten::split": 2, "aten::chunk": 2, "aten::squeeze": 1}
 SPLITS |= {"aten::squeeze_": 1, "aten::flatten": 1, "aten::split_with_sizes": 2, "aten::narrow": 1}
 """Operators that can take the first axis apart or away, with the position of the axis that they work on."""
+ABOUT_TENSORS = {"aten::size", "aten::numel", "aten::dim", "aten::len", "prim::dtype", "prim::device"}
+LIKE_SECOND = {"aten::type_as", "aten::to"}
+"""These take nothing of the values of their input, or of their second argument."""
 OPEN_END = (1 << 63) - 1
 
 
@@ -41,15 +44,32 @@ class BatchLiterals:
 
 def find_batch_literals(program: Program, traced_size: int | None) -> BatchLiterals:
     methods = [
-        (is_traced(source), method)
+        (traced, method)
         for source in program.classes.values()
         if source.kind == "module"
-        for method in source.methods.values()
+        for traced in [is_traced(source)]
+        for name, method in source.methods.items()
+        if traced or (name == "forward" and _takes_a_tensor(method))
     ]
-    found = BatchLiterals(traced_size or 1)
+    found = BatchLiterals(traced_size or _flattened_rows([method for traced, method in methods if traced]) or 1)
     for traced, method in methods:
         _BatchSearch(found, method, traced).run()
     return found
+
+
+def _takes_a_tensor(method: Function) -> bool:
+    return [dotted(each.annotation) for each in method.node.args.args[1:2]] == ["Tensor"]
+
+
+def _flattened_rows(methods: list[Function]) -> int | None:
+    """Older traces do not record their inputs, but a `view(8, -1)` tells their batch size."""
+    for method in methods:
+        for operator, call in method.uses:
+            shape = method.resolve(call.args[1]) if operator in RESHAPES and len(call.args) == 2 else None
+            match [literal_of(size) for size in shape.elts] if type(shape) is ast.List else None:
+                case [int(rows), -1] if rows > 0 and method.own_attribute(call.args[0]) is None:
+                    return rows
+    return None
 
 
 class _BatchSearch:
@@ -57,6 +77,9 @@ class _BatchSearch:
         self.found, self.method, self.traced = found, method, traced
         # For each value that comes from the inputs: whether the batch may still be its first axis.
         self.from_input: dict[str | ast.AST, bool] = dict.fromkeys(method.arguments[1:], True)
+        casts = [node for node in method.nodes if type(node) is ast.Call and dotted(node.func) in ("int", "annotate")]
+        # An element that becomes a Python number is a length or a size, and no sample.
+        self.numbers = {method.resolve(node.args[-1]) for node in casts if node.args}
 
     def run(self) -> None:
         for node in self.method.nodes:
@@ -77,15 +100,16 @@ class _BatchSearch:
         return next((leads for node in nodes if (leads := self._leads(node)) is not None), None)
 
     def _visit(self, call: ast.Call) -> None:
-        operator, leads = operator_of(call), self._any_leads(call.args)
-        if leads is not None:
+        operator = operator_of(call)
+        leads = self._any_leads(call.args[:1] if operator in LIKE_SECOND else call.args)
+        if leads is not None and operator not in ABOUT_TENSORS and operator not in FACTORIES:
             self.from_input[call] = self._leads_after(operator, call, leads)
         if operator is None or not call.args:
             return
         use, operand = Use(operator, call), self._leads(call.args[0])
         if operator in RESHAPES and operand is not None:
             self._visit_reshape(self._sizes(call, 1))
-        elif self.traced and operand is not None:
+        elif self.traced and operand is not None and call not in self.numbers:
             self.found.may_depend |= self._takes_batch_apart(use, operand)
         if self.traced and operator in ("aten::expand", "aten::repeat"):
             sizes = self._sizes(call, 1)
@@ -98,6 +122,8 @@ class _BatchSearch:
     def _leads_after(self, operator: str | None, call: ast.Call, leads: bool) -> bool:
         if operator == "aten::permute":
             return leads and [literal_of(axis) for axis in self._sizes(call, 1)[:1]] == [0]
+        if operator == "aten::_pack_padded_sequence":
+            return False
         if operator == "aten::transpose":
             return leads and 0 not in map(literal_of, call.args[1:])
         return leads

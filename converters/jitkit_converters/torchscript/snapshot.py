@@ -27,7 +27,7 @@ TYPE_TAG = Global("torch.jit._pickle", "restore_type_tag")
 
 
 class Snapshot:
-    """Walks the stored tree and the live one side by side. A record whose part has not changed stays the same object."""
+    """Walks the stored tree and the live one side by side. A record that has not changed stays the same object."""
 
     def __init__(self, contents: Contents, plan: ConstantPlan, storing: Storing) -> None:
         self._contents, self._plan, self._storing = contents, plan, storing

@@ -29,14 +29,16 @@ from jitkit_converters.torchscript.syntax import (
 GLOBALS = (
     "Number ScriptDict ScriptList ScriptModule ScriptObject as_tensors assign at_least_float32 attribute batch_size "
     "bool call classes complex count_batch defaults float getattr in_callers_precision int is_instance lib object "
-    "ops owner range self step str torch"
+    "dict list ops owner range self step str torch tuple"
 )
 RESERVED = {*GLOBALS.split(), *keyword.kwlist}
 LITERALS = {"inf": "float('inf')", "nan": "float('nan')"}
 CASTS = {"int": numbers.to_int, "float": numbers.to_float, "bool": numbers.to_bool, "number": numbers.to_number}
 PLAIN_TYPES = {"Tensor": "torch.Tensor", "Device": "torch.device", "NoneType": "None.__class__", "Any": "object"}
-PLAIN_TYPES |= {name: name for name in ("int", "float", "bool", "str", "complex")}
+PLAIN_TYPES |= {name: name for name in ("int", "float", "bool", "str", "complex", "list", "tuple", "dict")}
 PLAIN_TYPES["number"] = "('Union', int, float)"
+SPELLED_OTHERWISE: dict[str | None, str] = {"print": "prim::Print", "str": "aten::str", "sorted": "aten::sorted"}
+SPELLED_OTHERWISE |= {f"torch.autograd.{name}": f"aten::{name}" for name in ("grad", "backward")}
 INDENT = "    "
 
 
@@ -102,9 +104,10 @@ class FunctionTranslation:
     def _default(self, node: ast.expr) -> str:
         if (index := constant_of(node)) is not None:
             return f"defaults[{index}]"
-        inner = [each for each in ast.walk(node) if isinstance(each, ast.Call)]
-        if any(operator_of(call) != "aten::device" and dotted(call.func) != "annotate" for call in inner):
-            raise self._refusal(node)
+        # A default is computed while loading, so it may only spell a value.
+        for name in (dotted(part.func) for part in ast.walk(node) if isinstance(part, ast.Call)):
+            if name not in ("torch.device", "annotate") and name not in self.context.program.classes:
+                raise self._refusal(node)
         return self._expression(node)
 
     def _variable(self, name: str) -> str:
@@ -198,6 +201,8 @@ class FunctionTranslation:
                     f"{self._all([key])}: {self._all([value])}" for key, value in zip(keys, values, strict=True) if key
                 )
                 return f"{{{', '.join(pairs)}}}"
+            case ast.Subscript(holder, ast.Slice(ast.expr() as start, ast.expr() as stop, None)):
+                return f"{self._expression(holder)}[{self._expression(start)}:{self._expression(stop)}]"
             case ast.Subscript(holder, index):
                 return f"{self._expression(holder)}[{self._expression(index)}]"
             case ast.UnaryOp(ast.USub(), ast.Constant() | ast.Name("inf" | "nan") as operand):
@@ -240,7 +245,7 @@ class FunctionTranslation:
     def _call(self, node: ast.Call) -> str:
         if node.func in self.context.replacements:
             return f"{self._expression(node.func)}({self._arguments(node)})"
-        operator = operator_of(node)
+        operator = operator_of(node) or SPELLED_OTHERWISE.get(dotted(node.func))
         if operator == "aten::cuda":
             move = self.context.operators.offer("to", tensors.to)
             return f"{move}({self._all(node.args[:1])}, {self.owner}._jitkit_device)"
@@ -293,9 +298,6 @@ class FunctionTranslation:
                 return f"is_instance({self._expression(value)}, {self._type(kind)})"
             case "fork" | "awaitable", [ast.Name(closure), *values] if closure in self.closures:
                 return f"{self._variable(closure)}({self._all(values)})"
-            case "print" | "str", _:
-                operator = "prim::Print" if name == "print" else "aten::str"
-                return f"{self.context.operators.expression(operator, node)}({self._all(node.args)})"
         raise self._refusal(node)
 
     def _type(self, node: ast.expr) -> str:

@@ -106,7 +106,7 @@ class _Machine:
 
     def update(self, items: list[Any]) -> None:
         if not all(type(key) in KEY_TYPES for key in items[::2]):
-            raise Fault("a stored dict has a key of a type that TorchScript does not have")
+            raise Fault("a pickle has a dict key of a type that TorchScript does not have")
         dict.update(self.stack[-1], zip(items[::2], items[1::2], strict=True))
 
     def name_global(self) -> None:

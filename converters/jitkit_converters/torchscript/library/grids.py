@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -67,6 +67,8 @@ class Packed(nn.Module):
     bias: nn.Parameter | None
     scale: Tensor | None
     zero_point: Tensor | None
+    _jitkit_methods: ClassVar[dict[str, str]] = {"unpack": "unpacked"}
+    """Those that stored code may call."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, settings: tuple[Any, ...] = ()) -> None:
         """A `weight` that is on no grid is rounded to float16. `settings` are those of a convolution."""

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.torchscript.library.grids import Grid, Packed, PackedCell, grid_of, on_grid
+from jitkit_converters.torchscript.library.numbers import plain
 from jitkit_converters.torchscript.library.registry import Implementation, builtin, builtins
 
 ROUNDING = {"avg_pool1d", "avg_pool2d", "avg_pool3d", "mean", "hardtanh", "hardtanh_", "clamp", "cat", "gelu"}
@@ -17,15 +18,19 @@ FIXED_GRIDS = {"sigmoid": Grid(1 / 256, 0), "hardsigmoid": Grid(1 / 256, 0), "ta
 
 def keeping_grid(name: str, operator: Implementation) -> Implementation:
     """The ordinary operator `name` for a model in which its input may be quantized; then its output is too."""
-    rounds = name in ROUNDING or name.startswith(ROUNDING_PREFIXES) or name in FIXED_GRIDS
+    rounds = name in ROUNDING or name.startswith(ROUNDING_PREFIXES)
 
     def run(*args: Any, **options: Any) -> Any:
         result = operator(*args, **options)
         grid = grid_of(args[0][0] if name in ("cat", "stack") else args[0]) if args else None
         if grid is None:
             return result
+        if name in FIXED_GRIDS:
+            return FIXED_GRIDS[name].snap(result)
         if rounds:
-            return FIXED_GRIDS.get(name, grid).snap(result)
+            # A mean of levels often lies just between two, where float noise must not decide the direction.
+            steps = (result.detach() / grid.scale * 1024).round() / 1024
+            return grid.snap(result + (steps.round() * grid.scale - result).detach())
         for part in result if isinstance(result, list | tuple) else [result]:
             if isinstance(part, Tensor) and part.is_floating_point():
                 on_grid(part, grid)
@@ -46,7 +51,7 @@ def _dequantize(x: Any) -> Any:
 
 
 QUANTIZERS: dict[str, Implementation] = {
-    "quantize_per_tensor": lambda x, scale, zero_point, code: Grid(scale, zero_point, code).snap(x),
+    "quantize_per_tensor": lambda x, scale, zero_point, code: Grid(plain(scale), plain(zero_point), code).snap(x),
     "dequantize": _dequantize,
     "q_scale": lambda x: float(_stated_grid(x).scale),
     "q_zero_point": lambda x: int(_stated_grid(x).zero_point),
@@ -93,6 +98,10 @@ def _static(compute: Implementation, relu: bool = False) -> Implementation:
     """An operator whose last two arguments give the grid of its output."""
 
     def run(*args: Any) -> Tensor:
+        if len(args) == 2:  # The overloads of `add` and `mul` for a number choose their own grid.
+            x, number = args if isinstance(args[0], Tensor) else args[::-1]
+            result = (shift_by if compute is torch.add else scale_by)(x, number)
+            return on_grid(result.relu(), grid_of(result)) if relu else result
         result = compute(*args[:-2])
         return Grid(args[-2], args[-1]).snap(result.relu() if relu else result)
 
@@ -220,5 +229,12 @@ def _recur(step: Callable[..., State], x: Any, states: State, cells: list[Packed
     return (x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True)))
 
 
+def _cell(step: Callable[..., State], x: Tensor, state: State, from_input: Packed, from_hidden: Packed) -> State:
+    return step(dynamic_linear(x, from_input), dynamic_linear(state[0], from_hidden), state)
+
+
+# The calls also pass the biases, but torch uses those among the packed weights.
+builtin("quantized::quantized_lstm_cell_dynamic")(lambda x, state, *rest: _cell(_lstm_step, x, state, *rest[:2]))
+builtin("quantized::quantized_gru_cell_dynamic")(lambda x, state, *rest: _cell(_gru_step, x, (state,), *rest[:2])[0])
 builtin("quantized_lstm")(lambda x, states, *rest, **_: _recur(_lstm_step, x, states, *rest))
 builtin("quantized_gru")(lambda x, state, *rest, **_: _recur(_gru_step, x, (state,), *rest))

@@ -160,6 +160,12 @@ def pack_padded_sequence(x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     return aten._pack_padded_sequence.default(x, lengths.cpu(), batch_first)
 
 
+@builtin("Generator")
+def new_generator(device: Any = None, seed: int | None = None) -> torch.Generator:
+    generator = torch.Generator(device or "cpu")
+    return generator if seed is None else generator.manual_seed(seed)
+
+
 @builtin("grad")
 def gradients(
     outputs: Any, inputs: Any, seeds: Any = None, retain: Any = None, create: bool = False, unused: bool = False
