@@ -19,7 +19,7 @@ _STEPS = (1e-7, 1e-9, 1e-5, 1e-11)
 """A step that crosses a kink, or drowns in rounding, fails by itself; a wrong gradient fails at all of them."""
 _ROUNDING = 2e-14
 _MOST_NAMED = 4
-_LARGE_MODEL = 2_000_000
+_LARGE_MODEL = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,18 @@ class Agreement:
     error: float
 
 
+def is_large(model: nn.Module) -> bool:
+    return sum(parameter.numel() for parameter in model.parameters()) > _LARGE_MODEL
+
+
 def jittered(model: nn.Module, share: float, seed: int) -> nn.Module:
     """A copy whose trained weights have each moved by about `share` of their usual size."""
     moved, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in moved.parameters():
             if parameter.requires_grad:
-                parameter += torch.randn(parameter.shape, generator=generator).to(parameter) * _size(parameter) * share
+                noise = torch.randn(parameter.shape, generator=generator).to(parameter)
+                parameter.add_(noise, alpha=_size(parameter) * share)
     return moved
 
 
@@ -54,7 +59,7 @@ def compare_with_differences(
     """On a float64 copy, on the CPU. None for a model that rounds, if its gradients are only estimates."""
     # Zero biases and equal weights put values exactly on the kinks of ReLU and max-pooling; moved, none are.
     moved = jittered(model, 1e-3, seed).cpu().double().train(training)
-    count = min(len(names), 3 if sum(parameter.numel() for parameter in model.parameters()) > _LARGE_MODEL else 12)
+    count = min(len(names), 3 if is_large(model) else 12)
     groups = [names[len(names) * index // count : len(names) * (index + 1) // count] for index in range(count)]
     lines = _Lines(moved, inputs, names, seed, smooth=False)
     if not lines.mode.rounds:

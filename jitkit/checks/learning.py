@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from jitkit.batching import Batch
 from jitkit.checks.behaviour import outputs_of
-from jitkit.checks.differences import float_outputs, jittered
+from jitkit.checks.differences import float_outputs, is_large, jittered
 from jitkit.checks.gradients import runs_in_training
 from jitkit.checks.inputs import several_samples
 from jitkit.checks.verdict import Outcome
@@ -23,6 +24,7 @@ from jitkit_converters.errors import JitkitError
 _SAMPLES = 4
 _RATES = (1e-3, 1e-2, 1e-4, 1e-1)
 _STEPS = 100
+_PATIENCE = 15
 _PATCHES = 7
 
 Goal = Callable[[nn.Module], tuple[Tensor, bool]]
@@ -40,7 +42,7 @@ def check_fitting(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Outco
     ending = _classifier_ending(model, inputs) if batch else None
     if ending and (how := _fit(model, _labels(model, inputs, ending), runs_in_training(model, inputs))):
         return "passed", f"It learns made-up labels for {_SAMPLES} samples {how}."
-    if ending and difference(outputs_of(model, inputs), outputs_of(model, batch.rows(1, _SAMPLES).values)).within(0):
+    if ending and batch and _ignores_input(model, batch):
         return "failed", (
             "The model gives the same output for every input and cannot learn otherwise: a layer is dead or "
             "saturated, or its weights are all zero. Start from other weights."
@@ -49,9 +51,13 @@ def check_fitting(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Outco
         limit = " It does not learn arbitrary labels, which matters if it is a classifier." if ending else ""
         return "note" if ending else "passed", f"It learns the outputs of nearby weights {how}.{limit}"
     return "failed", (
-        f"The loss on one small batch does not fall within {_STEPS} steps of Adam at any rate from {min(_RATES):g} to "
-        f"{max(_RATES):g}. Look at the gradient checks above, and at --input-shape."
+        "The loss on one small batch does not fall far enough at any of several rates of Adam. "
+        "Look at the gradient checks above, and at --input-shape."
     )
+
+
+def _ignores_input(model: nn.Module, batch: Batch) -> bool:
+    return difference(outputs_of(model, batch.values), outputs_of(model, batch.rows(1, batch.size).values)).within(0)
 
 
 def _patterned(tensor: Tensor, batch_axis: int) -> Tensor:
@@ -106,8 +112,9 @@ def _nearby_outputs(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Goa
 
 def _fit(model: nn.Module, goal: Goal, training: bool) -> str | None:
     """How a copy of the model reached the goal, if it did."""
-    for rate in _RATES:
-        trained = copy.deepcopy(model).train(training)
+    # A high rate collapses a large model, and each step is dear there.
+    for rate in sorted(_RATES)[:2] if is_large(model) else _RATES:
+        trained, losses = copy.deepcopy(model).train(training), []
         optimizer = torch.optim.Adam([p for p in trained.parameters() if p.requires_grad], rate)
         for step in range(_STEPS + 1):
             with unchanged(trained), torch.enable_grad():
@@ -115,9 +122,14 @@ def _fit(model: nn.Module, goal: Goal, training: bool) -> str | None:
                 loss, reached = goal(trained)
                 if reached and step:
                     return f"in {step} step(s) of Adam at a rate of {rate:g}"
-                if not (loss.requires_grad and loss.isfinite()):
+                losses.append(float(loss.detach()))
+                if not (loss.requires_grad and loss.isfinite()) or _stalled(losses):
                     break
                 optimizer.zero_grad()
                 loss.backward()
             optimizer.step()
     return None
+
+
+def _stalled(losses: list[float]) -> bool:
+    return len(losses) > _PATIENCE and min(losses[-_PATIENCE:]) > 0.99 * min(losses[:-_PATIENCE])

@@ -74,9 +74,11 @@ def graph_outline(description: Description, model: nn.Module | None, inputs: tup
     rows = []
     for node in description.nodes:
         name = next(iter(node.outputs), "")
+        if name in sizes:  # A Constant or Identity node that stands for a weight.
+            continue
         count = sum(sizes.pop(value, 0) for value in node.inputs)
         if node.operator == "Constant" or (values and name not in values):
-            sizes[name] = sizes.get(name, 0) + count  # A weight counts at the layer that it reaches.
+            sizes[name] = count  # A weight counts at the layer that it reaches.
         else:
             rows.append((node.name.split("/")[:-1], Layer(name, node.operator, 0, _shapes(values.get(name)), count)))
     return list(_grouped(rows, 0, 0))
