@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import tempfile
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from jitkit.metrics import Evaluation, Tally, measure
 from jitkit.model import load
 from jitkit.objectives import Loss
 from jitkit.progress import Progress
-from jitkit.state import find_state, name_of, state_of
+from jitkit.state import find_state, name_of, record_of, state_of
 from jitkit.task import DataLike, Feeding, ShapeLike, Task, as_data, image_task, loader_batches, loader_task
 from jitkit_converters.errors import JitkitError
 
@@ -59,8 +60,8 @@ def open_runtime(
     if runtime not in ("auto", "torch", "onnxruntime"):
         raise JitkitError(f"There is no runtime called {runtime}. Use auto, torch or onnxruntime.")
     if isinstance(model, nn.Module):
-        if device is not None:
-            model.to(resolve_device(device))
+        if device is not None and resolve_device(device) != device_of(model):
+            model = copy.deepcopy(model).to(resolve_device(device))  # The caller's model stays where it is.
         return _as_it_stands(model) if runtime == "onnxruntime" else Runtime(model, "torch", device_of(model))
     target = resolve_device(device or "cpu")
     loaded = load(model)
@@ -108,7 +109,8 @@ def evaluate(
     if isinstance(source, Data):
         split = measured_split(source)
         # Presets are tried on training data where there is some, so that the measured split does not choose them.
-        others = [source.train] if source.train is not None and source.train is not split else []
+        open_question = (normalize, mean, std, record_of(opened.model).normalization) == ("auto", None, None, None)
+        others = [source.train] if open_question and source.train and source.train is not split else []
         task, splits = image_task(opened.model, [*others, split], feeding, loss, progress)
         assert task.preprocessing is not None
         batches = ImageBatches(splits[-1], task.preprocessing, batch_size, device_of(opened.model))

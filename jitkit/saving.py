@@ -6,8 +6,8 @@ import importlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,9 +37,11 @@ class Saved:
     findings: tuple[Finding, ...] = ()
 
 
-def check_writable(path: Path) -> None:
-    """Refuse now what a later write to `path` would fail on."""
+def check_writable(path: Path, sparing: Iterable[Path] = ()) -> None:
+    """Refuse now what a later write to `path` would fail on, and a write to one of the job's other files."""
     try:
+        if any(path.resolve() == other.resolve() for other in sparing):
+            raise JitkitError(f"{path} is also the model, the data or the output of this command. Name another file.")
         if path.is_dir():
             raise JitkitError(f"Cannot write {path}: it is a folder. Name a file.")
         if path.exists() and not path.is_file():
@@ -110,13 +112,13 @@ def _reload(file: Path, state: ModelState, findings: list[Finding]) -> tuple[str
         try:
             return "onnxruntime", onnxruntime_forward(file, state, optimize=False)
         except JitkitError as refusal:
-            with suppress(JitkitError):
+            try:
                 onnxruntime_forward(state.path, state, optimize=False)
-                refusal.add_note("The original loads there, so the new file was not kept.")
-            if getattr(refusal, "__notes__", None):
-                raise
-            message = f"jitkit's own reader checked the file, as the original does not load there either: {refusal}"
-            findings.append(Finding("not_in_onnxruntime", message))
+            except JitkitError:
+                message = f"jitkit's own reader checked the file, as the original fails there too: {refusal}"
+                findings.append(Finding("not_in_onnxruntime", message))
+            else:
+                raise JitkitError(f"{refusal}\nThe original loads there, so the new file was not kept.") from refusal
     return "jitkit", adopt(formats.read(file), file)
 
 

@@ -93,8 +93,8 @@ def image_task(
     layout = choose_layout(model, splits[0].images.shape, feeding.shapes, progress)
     ending = image_ending(model, layout, feeding, class_count(splits), progress)
     splits = [renumbered(split, record.classes, name_of(model)) for split in splits]
-    if loss == "auto" and record.loss and (splits[0].labels.dim() > 1 or record.loss != "mse" or ending.width == 1):
-        loss = record.loss if record.loss != "cross-entropy" or splits[0].labels.dim() == 1 else loss
+    if loss == "auto" and record.loss in ("bce", "mse"):
+        loss = record.loss
     objective = choose_objective(loss, splits[0].labels, ending.width)
     regression = objective.name in ("mse", "custom") and ending.width == 1 and splits[0].labels.dim() == 1
     for split in () if regression else splits:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import jitkit
+from jitkit.graph.scores import find_ending
 from jitkit.model import adopt
 from jitkit_converters.batch import batch_size
 from jitkit_converters.hub import Loaded, Signature, ValueSpec
@@ -60,6 +61,15 @@ def test_a_mapped_model_trains_on_its_stored_statistics(name):
     sum(original(row[None]).square().sum() for row in x).backward()
     torch.testing.assert_close(model.norm.weight.grad, original.norm.weight.grad)
     assert torch.equal(model.norm.running_mean, original.norm.running_mean)
+
+
+@pytest.mark.parametrize("name", ["takes row 0", "branches"])
+def test_a_mapped_model_gives_the_logits_before_its_softmax(name):
+    code = CODES[name][0]
+    original, model = fixed(lambda x: (code(x) * x.sigmoid() * 500).softmax(1))
+    x = torch.randn(5, 6)
+    expected = torch.cat([code(h) * h.sigmoid() * 500 for h in original.norm(x).split(1)])
+    torch.testing.assert_close(find_ending(model, (x,)).logits(model, x), expected)
 
 
 def test_a_file_fixed_at_two_takes_odd_batches():

@@ -42,12 +42,13 @@ def command(
     from jitkit.data.reading import load_data
     from jitkit.data.split import Data
     from jitkit.evaluation import evaluate, measured_split
-    from jitkit.reports.page import check_report, write_report
+    from jitkit.reports.page import write_report
+    from jitkit.saving import check_writable
     from jitkit_converters.detection import detect
 
     detect(model)  # Before the data, which takes longer to read.
     if report is not None:
-        check_report(report, (model, data))
+        check_writable(report, sparing=(model, data))
     splits = load_data(data, **data_settings)
     if split is not None:
         present = [name for name, part in vars(splits).items() if part is not None]

@@ -28,13 +28,13 @@ def command(
     """Classify image files, folders and arrays."""
     from jitkit.data.reading import load_images
     from jitkit.prediction import predict
-    from jitkit.reports.page import check_report
     from jitkit.reports.table import write_table
+    from jitkit.saving import check_writable
     from jitkit_converters.detection import detect
 
     detect(model)  # Before the images, which take longer to read.
     if table is not None:
-        check_report(table, (model, *inputs))
+        check_writable(table, sparing=(model, *inputs))
     predictions = predict(model, load_images(inputs, **data_settings), progress=Console(), **settings)
     if table is not None:
         write_table(table, predictions)

@@ -34,7 +34,7 @@ recipe_options = options.together(
     options.seed_option,
     _flag("--val-fraction", float, "Held out of the training split, unless the data has its own; 0 trains on all."),
     _flag("--patience", int, "Stop after this many epochs without a better validation result."),
-    _flag("--optimizer", str, "", **_one_of(OPTIMIZERS)),
+    _flag("--optimizer", str, "How gradients become steps.", **_one_of(OPTIMIZERS)),
     _flag("--lr", float, "Constant unless --schedule is given. Left out, jitkit picks a rate and a schedule."),
     _flag("--body-lr", float, "The rate of all but the last layer."),
     _flag("--momentum", float, "Of SGD (0.9) and RMSprop (0), or the first beta of Adam (0.9)."),

@@ -60,7 +60,8 @@ def train(
     from jitkit.data.reading import load_data
     from jitkit.model import findings_of, load
     from jitkit.reports.curves import logged_to
-    from jitkit.reports.page import check_report, write_report
+    from jitkit.reports.page import write_report
+    from jitkit.saving import check_writable
     from jitkit.task import Feeding
     from jitkit.training import processes
     from jitkit.training.job import Request
@@ -69,8 +70,9 @@ def train(
     first, console = process.is_first(), Console()
     with processes.joined(device) as chosen, logged_to(tensorboard if first else None) as log:
         loaded = load(model, chosen)
+        processes.from_first(lambda: check_writable(target, sparing=(data,)))
         if report is not None:
-            processes.from_first(lambda: check_report(report, (model, data, target)))
+            processes.from_first(lambda: check_writable(report, sparing=(model, data, target)))
         if first:
             output.show_findings(findings_of(loaded))
         splits = load_data(data, **(data_settings or {}))

@@ -80,10 +80,10 @@ class ImageBatches:
         return len(self.sizes())
 
     def sizes(self) -> list[int]:
-        """A last batch that would leave BatchNorm a single sample joins the one before it."""
+        """A single sample at the end would make a noisy step of its own, so it joins the batch before it."""
         full, rest = divmod(len(self.split), self.size)
         sizes = [self.size] * full + [rest] * bool(rest)
-        if full and 0 < rest < 2 * self._shard.count <= self.size:
+        if full and rest == 1:
             sizes[-2:] = [self.size + rest]
         return sizes
 
@@ -235,8 +235,8 @@ class LoaderBatches:
         return tuple(inputs), targets
 
 
-def sample_count(targets: Any) -> int:
-    return next((len(leaf) for leaf in tree_leaves(targets) if isinstance(leaf, Tensor) and leaf.dim()), 1)
+def sample_count(values: Any) -> int:
+    return next((len(leaf) for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.dim()), 1)
 
 
 def fits_on_device(needed: int, free: int) -> bool:

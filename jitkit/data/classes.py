@@ -24,27 +24,17 @@ def renumbered(split: Split, known: Classes, model_name: str) -> Split:
         if known and split.classes and known != split.classes and sorted(known) == sorted(split.classes):
             return replace(split, labels=split.labels[:, [split.classes.index(n) for n in known]], classes=known)
         return split
-    present = split.labels.unique().tolist()
-    names = {label: split.classes[label] if split.classes else str(label) for label in present}
-    if known and (split.classes or all(map(str.isdecimal, known))) and not _only_numbers_for_names(split, known):
-        numbers = {name: number for number, name in enumerate(known)}
-        unknown = [name for name in names.values() if name not in numbers]
-        if unknown:
-            raise JitkitError(
-                f"{split.source} has classes that {model_name} does not know: {listed(unknown)}. It knows "
-                f"{listed(known)}. Rename them, or train with --new-head."
-            )
-    elif split.classes and all(map(str.isdecimal, split.classes)):
-        numbers = {name: int(name) for name in split.classes}
-    else:
+    if not known or not (split.classes or all(map(str.isdecimal, known))):
         return replace(split, classes=split.classes or known)
-    new = torch.tensor([numbers[names[label]] for label in present])
-    return replace(split, labels=new[torch.searchsorted(torch.tensor(present), split.labels)], classes=known)
-
-
-def _only_numbers_for_names(split: Split, known: tuple[str, ...]) -> bool:
-    """Folders called 0, 1, 2 give class numbers, also to a model that knows its classes by other names."""
-    return bool(split.classes) and all(map(str.isdecimal, split.classes or ())) and not any(map(str.isdecimal, known))
+    present, places = split.labels.unique(return_inverse=True)
+    names = [split.classes[label] if split.classes else str(label) for label in present.tolist()]
+    numbers = {name: number for number, name in enumerate(known)}
+    if unknown := [name for name in names if name not in numbers]:
+        raise JitkitError(
+            f"{split.source} has classes that {model_name} does not know: {listed(unknown)}. It knows "
+            f"{listed(known)}. Rename them, or train with --new-head."
+        )
+    return replace(split, labels=torch.tensor([numbers[name] for name in names])[places], classes=known)
 
 
 def check_labels(split: Split, width: int, model_name: str) -> None:

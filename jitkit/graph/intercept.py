@@ -1,5 +1,6 @@
 """Changing single torch calls while a model of any format runs."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -26,7 +27,10 @@ def running_statistics(function: Callable[..., Any], args: tuple[Any, ...], kwar
 
 
 class StoredStatistics(TorchFunctionMode):
-    """BatchNorm uses its stored statistics and leaves them alone: everywhere, or where they are among `only`."""
+    """BatchNorm uses its stored statistics and leaves them alone: everywhere, or where they are among `only`.
+
+    It also does so wherever it gets one value for each channel, which has no statistics of its own.
+    """
 
     def __init__(self, only: Iterable[Tensor] | None = None) -> None:
         super().__init__()
@@ -35,12 +39,15 @@ class StoredStatistics(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         statistics = running_statistics(function, args, kwargs)
-        if statistics and (self._only is None or any(id(tensor) in self._only for tensor in statistics)):
+        if statistics and (self._covers(statistics) or (args and args[0].numel() == statistics[0].numel())):
             if len(args) > _TRAINING:
                 args = (*args[:_TRAINING], False, *args[_TRAINING + 1 :])
             else:
                 kwargs = {**kwargs, "training": False}
         return function(*args, **kwargs)
+
+    def _covers(self, statistics: list[Tensor]) -> bool:
+        return self._only is None or any(id(tensor) in self._only for tensor in statistics)
 
 
 class Calls(TorchFunctionMode):
@@ -50,11 +57,13 @@ class Calls(TorchFunctionMode):
         super().__init__()
         self._names, self._skipped = names, skipped
         self.seen: list[str] = []
+        self.last_inputs: deque[Tensor] = deque(maxlen=2)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = call_name(function).strip("_")
         if name in self._names and args and isinstance(args[0], Tensor):
             self.seen.append(name)
+            self.last_inputs.append(args[0])
             if self._skipped(len(self.seen) - 1):
                 return args[0]
         return function(*args, **(kwargs or {}))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from jitkit.graph.intercept import Calls
+from jitkit.graph.intercept import Calls, StoredStatistics
 from jitkit.isolation import evaluating
 from jitkit.state import find_state, name_of
 from jitkit_converters.errors import JitkitError
@@ -48,9 +49,9 @@ class Ending:
     rank: int = 2
     kind: Kind = "logits"
     cut: tuple[str, ...] = ()
-    """The last calls of a forward pass, which are skipped so that their input comes out."""
-    calls: int = 0
-    """How many calls of that sort one pass makes in all."""
+    """The last calls of a forward pass. The logits are what goes into them."""
+    period: int = 0
+    """For a model that runs sample by sample: how many calls of that sort it makes for each."""
 
     def scores(self, outputs: Any) -> Tensor:
         """The scores as the file gives them, as [N, K] wherever all other axes have size 1."""
@@ -60,14 +61,19 @@ class Ending:
         """Run `model` up to its logits. Taking the logarithm afterwards would lose what the softmax rounded to 0."""
         if not self.cut:
             return self.recovered(model(*inputs))
-        with Calls(_ENDINGS, lambda position: position % self.calls >= self.calls - len(self.cut)) as calls:
-            outputs = model(*inputs)
-        if not calls.seen or len(calls.seen) % self.calls:
+        if self.period:
+            # Values cannot be carried out of a mapped call, so there the ending is skipped and passes them on.
+            with Calls(_ENDINGS, lambda position: position % self.period >= self.period - len(self.cut)):
+                return self.scores(model(*inputs))
+        with Calls(_ENDINGS) as calls:
+            scores = self.scores(model(*inputs))
+        count = len(self.cut)
+        if tuple(calls.seen[-count:]) != self.cut or calls.last_inputs[-count].numel() != scores.numel():
             raise JitkitError(
-                f"The model's path to its final {self.cut[0]} changes from call to call, so its logits cannot be "
-                "told. In Python, give fit a loss function of your own."
+                f"The model ends in {self.cut[0]} for some inputs and not for others, so its logits cannot be told. "
+                "In Python, give fit a loss function of your own."
             )
-        return self.scores(outputs)
+        return calls.last_inputs[-count].reshape(scores.shape).to(scores.dtype)
 
     def recovered(self, outputs: Any) -> Tensor:
         """Logits from finished outputs, as far as rounding has left them."""
@@ -81,22 +87,37 @@ class Ending:
         return chance.clamp_min(tiny).log() - (1 - chance).clamp_min(tiny).log()
 
 
-def find_ending(model: nn.Module, inputs: tuple[Any, ...], output: int | None = None, classes: int = 0) -> Ending:
-    """Of several outputs, the first with one score for each of `classes` is taken, or else the first with rows."""
-    with evaluating(model), Calls(_ENDINGS) as calls:
-        outputs = model(*inputs)
-    index = _choose_output(model, tree_leaves(outputs), output, classes)
-    scores = _as_rows(tree_leaves(outputs)[index])
-    # A model that runs once for each sample repeats its calls.
-    seen = _shortest_period(calls.seen) if _loops(model) else calls.seen
-    plain = Ending(index, scores.shape[-1], len(tree_leaves(outputs)), scores.dim())
+def find_ending(
+    model: nn.Module, inputs: tuple[Any, ...], output: int | None = None, classes: int = 0, *, training: bool = False
+) -> Ending:
+    """Of several outputs, the first with one score for each of `classes` is taken, or else the first with rows.
+
+    A scripted model may end otherwise in `training` than in eval mode.
+    """
+    with _trying(model, training), Calls(_ENDINGS) as calls:
+        leaves = tree_leaves(model(*inputs))
+    index = _choose_output(model, leaves, output, classes)
+    scores = _as_rows(leaves[index])
+    plain = Ending(index, scores.shape[-1], len(leaves), scores.dim())
+    state = find_state(model)
+    method = state.batch_method if state else None
+    seen = _shortest_period(calls.seen) if method == "looped" else calls.seen
     for cut, kind in _KINDS.items():
         if tuple(seen[-len(cut) :]) == cut:
-            ending = replace(plain, kind=kind, cut=cut, calls=len(seen))
-            if _reproduces(ending, model, inputs, scores):
-                return ending
+            ending = replace(plain, kind=kind, cut=cut, period=len(seen) if method in ("looped", "mapped") else 0)
+            with _trying(model, training):
+                if _reproduces(ending, model, inputs, scores):
+                    return ending
     sums_to_one = scores.shape[-1] > 1 and (scores >= 0).all() and ((scores.sum(-1) - 1).abs() < 2e-3).all()
     return replace(plain, kind="softmax") if sums_to_one else plain
+
+
+@contextmanager
+def _trying(model: nn.Module, training: bool) -> Iterator[None]:
+    """Each block starts from the same random state, so dropout drops the same."""
+    with evaluating(model), StoredStatistics():
+        model.train(training)
+        yield
 
 
 def _choose_output(model: nn.Module, leaves: list[Any], asked: int | None, classes: int) -> int:
@@ -112,19 +133,13 @@ def _choose_output(model: nn.Module, leaves: list[Any], asked: int | None, class
 
 def _reproduces(ending: Ending, model: nn.Module, inputs: tuple[Any, ...], scores: Tensor) -> bool:
     try:
-        with evaluating(model):
-            result = ending.logits(model, *inputs)
+        result = ending.logits(model, *inputs)
     except Exception:  # Without that call, the rest of the model can fail in any way.
         return False
     for name in ending.cut:
         result = _ENDINGS[name](result)
     # Loose enough for logits that were rounded to float16; a wrong cut is off by far more.
     return result.shape == scores.shape and torch.allclose(result, scores, rtol=3e-2, atol=1e-6)
-
-
-def _loops(model: nn.Module) -> bool:
-    state = find_state(model)
-    return state is not None and state.batch_method == "looped"
 
 
 def _shortest_period(names: list[str]) -> list[str]:

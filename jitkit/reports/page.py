@@ -15,10 +15,9 @@ from PIL import Image
 from jitkit.data.split import Split
 from jitkit.metrics import Evaluation, Mistake
 from jitkit.reports.chart import line_chart
-from jitkit.saving import check_writable, staged
+from jitkit.saving import staged
 from jitkit.training.history import History
 from jitkit.training.recipe import Recipe
-from jitkit_converters.errors import JitkitError
 
 _MATRIX_CLASSES = 40
 _PICTURE_SIDE = 128
@@ -36,13 +35,6 @@ svg text { font-size: 12px; fill: #4b5563 } svg line { stroke: #e5e7eb }
 figure { margin: 0; width: 144px; font-size: 13px; overflow-wrap: anywhere } small { color: #6b7280 }
 figure img { width: 112px; height: 112px; object-fit: contain; image-rendering: pixelated; display: block }
 """
-
-
-def check_report(path: Path, others: Iterable[Path]) -> None:
-    """Refuse a path that cannot be written, or that is one of the job's `others`."""
-    check_writable(path)
-    if any(path.resolve() == other.resolve() for other in others):
-        raise JitkitError(f"{path} is also the model, the data or the output of this command. Name another file.")
 
 
 def write_report(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from jitkit.adapt.head import replace_head
-from jitkit.data.batches import Batches, ImageBatches, sample_count
+from jitkit.data.batches import Batches, ImageBatches
 from jitkit.data.classes import class_count
 from jitkit.data.layout import choose_layout
 from jitkit.data.split import Data, Split
@@ -91,7 +91,7 @@ def _image_job(model: nn.Module, data: Data, val: Split | None, request: Request
     recipe, progress, feeding = request.recipe, request.progress, request.feeding
     if data.train is None:
         raise JitkitError("The data has no training split.")
-    given = {"train": data.train, "val": val or data.val, "test": data.test}
+    given = {"train": data.train, "val": val or (data.val if recipe.val_fraction else None), "test": data.test}
     splits = {name: split for name, split in given.items() if split is not None}
     if recipe.new_head:
         feeding = _new_head_for_images(model, list(splits.values()), request)
@@ -109,7 +109,7 @@ def _image_job(model: nn.Module, data: Data, val: Split | None, request: Request
     train = ImageBatches(splits["train"], preprocessing, recipe.batch_size, device, shard, recipe.augment)
     held = ImageBatches(splits["val"], preprocessing, recipe.batch_size, device, shard) if "val" in splits else None
     probe = (train.inputs(torch.arange(4) % len(train.split)),)
-    network = Network(model, task, recipe, probe, min(train.sizes()) // shard.count)
+    network = Network(model, task, recipe, probe)
     network.examine(probe, progress)
     state = find_state(model)
     if state is not None:
@@ -147,7 +147,7 @@ def _loader_job(model: nn.Module, data: Any, val: Any, request: Request) -> Job:
         replace_head(model, first.inputs, ending, width, recipe.seed)
     task = _with_loss_options(loader_task(model, train, request.feeding, request.loss), recipe, None)
     probe = tuple(tree_map_only(Tensor, Tensor.detach, first.inputs))
-    network = Network(model, task, recipe, probe, sample_count(first.whole) // shard.count)
+    network = Network(model, task, recipe, probe)
     network.examine(probe, request.progress)
     return Job(network, task, recipe, train, held, None, request.progress)
 

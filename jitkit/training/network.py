@@ -15,7 +15,9 @@ from jitkit.adapt.freezing import frozen_buffers, matching
 from jitkit.adapt.head import required_head
 from jitkit.adapt.lora import LowRank, layer_weights
 from jitkit.adapt.usage import batch_norms, requiring_grad
+from jitkit.data.batches import sample_count
 from jitkit.graph.intercept import StoredStatistics
+from jitkit.graph.scores import find_ending
 from jitkit.isolation import unchanged
 from jitkit.model import listed
 from jitkit.progress import Progress
@@ -28,9 +30,10 @@ from jitkit_converters.errors import JitkitError
 class Network(nn.Module):
     """`probe` is a small batch, which shows how the model uses its tensors."""
 
-    def __init__(self, model: nn.Module, task: Task, recipe: Recipe, probe: tuple[Any, ...], smallest: int) -> None:
+    def __init__(self, model: nn.Module, task: Task, recipe: Recipe, probe: tuple[Any, ...]) -> None:
         super().__init__()
         self.model, self._task = model, task
+        self._endings = {False: task.ending, True: find_ending(model, probe, task.ending.output, training=True)}
         named = dict(model.named_parameters())
         needs_head = recipe.head_only or recipe.body_lr is not None or (recipe.lora and recipe.new_head)
         self.head = set(required_head(model, probe, task.ending).axes) if needs_head else set()
@@ -49,8 +52,6 @@ class Network(nn.Module):
             if not weights:
                 raise JitkitError(f"--lora found no dense or convolution weight to adapt in {name_of(model)}.")
             self.low_rank, free = LowRank(weights, recipe.lora, recipe.seed), whole
-            frozen += model.buffers()
-        if smallest < 2 and layers:  # One sample has no statistics to speak of.
             frozen += model.buffers()
         self.trained = {name: named[name] for name in free}
         self._frozen = frozen_buffers(model, frozen, layers)
@@ -77,10 +78,10 @@ class Network(nn.Module):
             weights = self.low_rank.weights()
             model = lambda *values: functional_call(self.model, weights, values)  # noqa: E731
         frozen: AbstractContextManager[Any] = nullcontext()
-        if self._statistics and self.model.training:
+        if self.model.training and (self._statistics or sample_count(inputs) == 1):
             frozen = StoredStatistics(self._statistics)
         with frozen:
-            return self._task.objective.run(self._task.ending, model, *inputs)
+            return self._task.objective.run(self._endings[self.model.training], model, *inputs)
 
     def optimized(self) -> dict[str, Tensor]:
         """The tensors that the optimizer changes."""

@@ -71,6 +71,7 @@ def test_train_prints_its_choices_and_holds_out_a_test_split(job, tmp_path):
     ("flags", "status", "cause"),
     [
         (["-o", "absent/t.onnx"], 1, "does not exist"),
+        (["-o", "d.npz"], 1, "Name another file"),
         (["--device", "cuda:99"], 1, "not available"),
         (["--freeze", "nothing"], 1, "matches nothing"),
         (["--input-shape", "1,3,9"], 1, "do not fit"),

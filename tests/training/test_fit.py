@@ -187,6 +187,18 @@ def test_a_text_model_trains_from_a_loader_with_its_own_optimizer(tmp_path):
     assert optimizer.param_groups[0]["lr"] == 0.5
 
 
+def test_a_model_that_ends_in_softmax_only_in_eval_mode_trains_on_its_logits():
+    class Serving(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x.flatten(1) * x.flatten(1).sigmoid())
+            return logits if self.training else logits.softmax(1)
+
+    model, (images, labels) = Serving(64, 4), bars(32)
+    expected = functional.cross_entropy(model(images / 255), labels).item()
+    history = jitkit.fit(model, bars_split(32), val=bars_split(32), epochs=1, lr=0, normalize="unit")
+    assert (history.best.loss, history.best.val_loss) == pytest.approx((expected, expected))
+
+
 def test_a_model_that_carries_state_between_calls_trains():
     class Remembering(nn.Linear):
         last = 0.0
@@ -218,6 +230,9 @@ def test_a_last_batch_of_one_sample_does_not_break_batchnorm():
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 4), nn.BatchNorm1d(4))
     jitkit.fit(model, bars_split(17), epochs=1, batch_size=8, **PLAIN)
     assert model[2].num_batches_tracked == 2
+    mean = model[2].running_mean.clone()
+    jitkit.fit(model, [(torch.rand(1, 64), torch.tensor([0]))], epochs=1)
+    assert torch.equal(model[2].running_mean, mean)
 
 
 def test_shift_and_flip_equal_their_definitions():
