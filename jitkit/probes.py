@@ -21,6 +21,10 @@ GivenShapes = Sequence[str | Sequence[Axis]] | None
 """One entry for each input: sizes, or text as `--input-shape` takes it."""
 
 USUAL_IMAGES = tuple((channels, side, side) for side in (28, 32, 224, 64, 96, 128, 256, 299) for channels in (1, 3))
+_OTHER_SIDES = (*range(4, 28, 2), 40, 48, 56, 112)
+_SIGNAL_LENGTHS = (512, 576, 16000)
+"""Frames and seconds of audio."""
+_TOKENS = (16,)
 _FREE_SIZES = (16, 64, 224)
 _MAX_ELEMENTS = 1 << 28
 
@@ -100,7 +104,7 @@ def make_inputs(
 
 
 def working_inputs(model: nn.Module, input_shapes: GivenShapes = None, seed: int = 0) -> tuple[Any, ...] | None:
-    """Made-up inputs on which the model runs, or None. Where it does not say, the usual image shapes are tried."""
+    """Made-up inputs on which the model runs, or None. Where it does not say, usual shapes are tried."""
     input_specs(model, input_shapes)  # A mistake in the given shapes is the user's to see.
     for shapes, free in _guesses(model, input_shapes):
         try:
@@ -114,15 +118,32 @@ def working_inputs(model: nn.Module, input_shapes: GivenShapes = None, seed: int
 
 
 def _guesses(model: nn.Module, input_shapes: GivenShapes) -> Iterator[tuple[GivenShapes, int]]:
-    specs = input_specs(model, input_shapes)
-    if len(specs) == 1 and specs[0].shape is None and specs[0].kind == "tensor":
-        state = find_state(model)
-        batch = (state and state.loaded.fixed_batch) or 2
-        width = next((tuple(p.shape[1:2]) for p in model.parameters() if p.dim() == 2), ())
-        yield from (([(batch, *shape)], 0) for shape in (*USUAL_IMAGES, width, (8, *width)))
-    else:
-        concrete = all(_is_concrete(spec.shape) for spec in specs)
-        yield from ((input_shapes, free) for free in (_FREE_SIZES[:1] if concrete else _FREE_SIZES))
+    """Shapes for all inputs, each time with the size of the free axes; the likeliest first."""
+    specs, given = input_specs(model, input_shapes), list(input_shapes or ())
+    concrete = all(_is_concrete(spec.shape) for spec in specs)
+    yield from ((input_shapes, free) for free in (_FREE_SIZES[:1] if concrete else _FREE_SIZES))
+    state = find_state(model)
+    batch = (state and state.loaded.fixed_batch) or 2
+    guesses = (tuple(_guess(spec, batch, sample) for spec in specs[len(given) :]) for sample in _usual_samples(model))
+    yield from (([*given, *guess], _FREE_SIZES[0]) for guess in dict.fromkeys(guesses) if guess)
+
+
+def _usual_samples(model: nn.Module) -> list[tuple[int, ...]]:
+    width, channels = (next((p.shape[1] for p in model.parameters() if p.dim() == rank), 0) for rank in (2, 4))
+    vectors = [(width,), (8, width)] if width else []
+    small_images = [(channels, side, side) for side in _OTHER_SIDES] if channels else []
+    return [*USUAL_IMAGES, *vectors, *((length,) for length in _SIGNAL_LENGTHS), *small_images, _TOKENS]
+
+
+def _guess(spec: InputSpec, batch: int, sample: tuple[int, ...]) -> str | tuple[Axis, ...]:
+    if spec.kind != "tensor" or spec.shape == ():
+        return "=16000" if re.fullmatch(r"sr|(sampl\w*)?rate", spec.name.lower()) else "=1"
+    if spec.shape is None:
+        return f"{batch},{sample[0]}:int64" if sample is _TOKENS else (batch, *sample)
+    if len(spec.shape) == 2 and not _is_concrete(spec.shape) and sample[0] in _SIGNAL_LENGTHS:
+        return spec.shape[0], sample[0]
+    # A free axis without a name, as in a recurrent state, may be the batch.
+    return tuple(batch if size is None else size for size in spec.shape)
 
 
 def _is_concrete(shape: tuple[Axis, ...] | None) -> bool:

@@ -9,24 +9,16 @@ from torch import Tensor, nn
 from jitkit.batching import Batch
 from jitkit.checks.verdict import reason_of
 from jitkit.isolation import evaluating
-from jitkit.probes import GivenShapes, InputSpec, input_specs, make_inputs, working_inputs
+from jitkit.probes import GivenShapes, make_inputs, working_inputs
 from jitkit.state import find_state, name_of
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.hub import Axis
 
-_OTHER_SHAPES = ("2,512", "2,576", "2,16000", "2,4", "2,16:int64")
-"""Frames and seconds of audio, plain vectors, and tokens."""
-_OTHER_SIDES = (*range(4, 33, 2), 40, 48, 56, 64, 112, 224)
-_SCALARS = ("=16000", "=1")
-
 
 def runnable_inputs(model: nn.Module, input_shapes: GivenShapes = None, seed: int = 0) -> tuple[Any, ...]:
     """Made-up inputs on which the model runs, or a refusal that says why none do."""
-    if find_state(model) is None and not input_shapes:
-        raise JitkitError("The shape of the model's input is not known. Give example inputs.")
-    for shapes in (input_shapes, *_completions(model, input_shapes)):
-        if (inputs := working_inputs(model, shapes, seed)) is not None:
-            return inputs
+    if (inputs := working_inputs(model, input_shapes, seed)) is not None:
+        return inputs
     inputs = make_inputs(model, None, seed, input_shapes)
     try:
         with evaluating(model):
@@ -37,28 +29,6 @@ def runnable_inputs(model: nn.Module, input_shapes: GivenShapes = None, seed: in
             "Give --input-shape once for each input, as in 1,3,224,224 or 1,16:int64, or =16000 for a value."
         ) from error
     return inputs
-
-
-def _completions(model: nn.Module, given: GivenShapes) -> list[GivenShapes]:
-    """The given shapes, with guesses for the inputs that neither they nor the file describe."""
-    known = list(given or ())
-    rest = input_specs(model, given)[len(known) :]
-    shapes = list(_OTHER_SHAPES)
-    if channels := next((weight.shape[1] for weight in model.parameters() if weight.dim() == 4), None):
-        shapes += [f"2,{channels},{side},{side}" for side in _OTHER_SIDES]
-    guesses = (tuple(_guess(spec, shape, scalar) for spec in rest) for shape in shapes for scalar in _SCALARS)
-    return [[*known, *guess] for guess in dict.fromkeys(guesses) if guess]
-
-
-def _guess(spec: InputSpec, shape: str, scalar: str) -> str | tuple[Axis, ...]:
-    if spec.kind != "tensor" or spec.shape == ():
-        return scalar
-    if spec.shape is None:
-        return shape
-    is_signal = (
-        len(spec.shape) == 2 and not isinstance(spec.shape[1], int) and shape.count(",") == 1 and ":" not in shape
-    )
-    return shape if is_signal else tuple(2 if size is None else size for size in spec.shape)
 
 
 def spelled_inputs(inputs: tuple[Any, ...]) -> str:

@@ -1,9 +1,5 @@
-import json
-
-import onnx
 import pytest
 import torch
-from click.testing import CliRunner
 from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -14,15 +10,10 @@ from jitkit.checks.behaviour import check_batching, check_eval_mode
 from jitkit.checks.diagnosis import Diagnosis
 from jitkit.checks.inputs import runnable_inputs
 from jitkit.checks.learning import check_fitting
-from jitkit.cli import program
 from jitkit.graph.intercept import call_name
+from tests.samples import onnx_file, run_json
 
 INPUTS = (torch.linspace(0, 1, 8).reshape(2, 4),)
-
-
-def doctor(*arguments):
-    result = CliRunner().invoke(program, ["doctor", *map(str, arguments), "--json"])
-    return result.exit_code, json.loads(result.stdout)
 
 
 def failures(verdicts):
@@ -45,8 +36,8 @@ class Faulty(TorchFunctionMode):
 
 
 def test_a_sound_machine_passes():
-    status, report = doctor()
-    assert (status, report["ok"], report["no_gradient"]) == (0, True, [])
+    report = run_json("doctor")
+    assert (report["ok"], report["no_gradient"]) == (True, [])
     assert "CPUExecutionProvider" in report["providers"]
     assert torch.cuda.is_available() or "CUDAExecutionProvider" not in report["providers"]
     assert torch.__version__.startswith(report["versions"]["torch"])
@@ -143,17 +134,12 @@ def test_a_model_that_climbs_its_loss_cannot_fit():
 
 @pytest.fixture(scope="module")
 def small_onnx(tmp_path_factory):
-    path = tmp_path_factory.mktemp("doctor") / "small.onnx"
-    text = """<ir_version: 8, opset_import: ["": 17]> small (float[N, 2] x) => (float[N, 2] y)
-    <float[2, 3] w = {1, -2, 3, 2, 1, -1}, float[3, 2] v = {1, 2, -1, 0.5, 0.3, -2}>
-    { a = MatMul(x, w)  squashed = Tanh(a)  y = MatMul(squashed, v) }"""
-    onnx.save(onnx.parser.parse_model(text), path)
-    return path
+    text = "small (float[N, 2] x) => (float[N, 2] y) { a = MatMul(x, w)  squashed = Tanh(a)  y = MatMul(squashed, v) }"
+    return onnx_file(tmp_path_factory.mktemp("doctor") / "small.onnx", text, w=(2, 16), v=(16, 2))
 
 
 def test_a_sound_model_passes_every_check(small_onnx):
-    status, report = doctor(small_onnx)
-    assert status == 0
+    report = run_json("doctor", small_onnx)
     assert {check["status"] for check in report["checks"][-8:]} == {"passed"}
 
 
@@ -179,19 +165,19 @@ def test_weights_that_are_not_finite_fail(small_onnx):
 
 def test_parameters_without_a_gradient_set_the_exit_status(tmp_path):
     jitkit.save(Stepped(lambda model, x: model.norm(x.round())), tmp_path / "cut.pt", INPUTS)
-    status, report = doctor(tmp_path / "cut.pt")
-    assert (status, report["ok"], report["no_gradient"]) == (1, False, ["body.weight", "body.bias"])
+    report = run_json("doctor", tmp_path / "cut.pt", status=1)
+    assert (report["ok"], report["no_gradient"]) == (False, ["body.weight", "body.bias"])
 
 
 def test_inputs_that_do_not_run_are_refused_with_the_flag(small_onnx):
-    status, report = doctor(small_onnx, "--input-shape", "2,5")
-    assert status == 1 and "--input-shape" in report["error"]
+    report = run_json("doctor", small_onnx, "--input-shape", "2,5", status=1)
+    assert "--input-shape" in report["error"]
 
 
 @pytest.mark.parametrize("name", ["detached_body.pt", "no_grad_body.pt"])
 def test_real_files_with_a_cut_off_body_fail(shared, name):
-    status, report = doctor(shared / "traps" / name)
-    assert (status, report["no_gradient"]) == (1, ["body.weight", "body.bias"])
+    report = run_json("doctor", shared / "traps" / name, status=1)
+    assert report["no_gradient"] == ["body.weight", "body.bias"]
 
 
 def test_real_classifiers_pass(shared):
@@ -201,6 +187,6 @@ def test_real_classifiers_pass(shared):
 
 
 def test_a_stateful_model_gets_a_note(shared):
-    status, report = doctor(shared / "models" / "silero_vad.jit")
-    assert (status, report["no_gradient"]) == (0, [])
+    report = run_json("doctor", shared / "models" / "silero_vad.jit")
+    assert report["no_gradient"] == []
     assert any(check["status"] == "note" and "keeps state" in check["message"] for check in report["checks"])

@@ -250,3 +250,10 @@ def test_real_mnist_has_its_published_labels_and_mean(shared):
     assert (len(data.train), len(data.test)) == (60_000, 10_000)
     assert data.test.labels[:5].tolist() == [7, 2, 1, 0, 4]
     assert data.train.images.pixels.mean() / 255 == pytest.approx(0.1307, abs=1e-4)
+
+
+def test_a_file_that_expands_too_far_is_refused_before_it_is_unpacked(tmp_path):
+    header = gzip.compress(struct.pack(">4I", 0x803, 1024, 1024, 1024))
+    write_files(tmp_path, pair(header + gzip.compress(bytes(1 << 20)) * 1024))
+    with pytest.raises(JitkitError, match=r"1,073,741,824 bytes.*limits"):
+        load_data(tmp_path)

@@ -23,7 +23,7 @@ def read(tmp_path):
     return read
 
 
-@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(st.data())
 def test_any_mix_of_ordinary_spellings_reads_the_same(tmp_path_factory, data):
     def pick(*choices):

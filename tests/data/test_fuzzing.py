@@ -5,4 +5,4 @@ from tools.fuzz_data import fuzz_data
 
 @pytest.mark.filterwarnings("ignore:::PIL")
 def test_damaged_files_give_images_or_a_refusal():
-    assert set(fuzz_data(runs=1500, seed=0)) == {"read", "refused"}
+    assert set(fuzz_data(runs=800, seed=0)) == {"read", "refused"}

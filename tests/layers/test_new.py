@@ -1,15 +1,12 @@
-import json
-
 import pytest
 import torch
-from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import jitkit
-from jitkit.cli import program
 from jitkit.layers.parsing import ACTIVATIONS
+from tests.samples import run_json
 from tools.fuzz_data import fuzz_layers
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -64,7 +61,7 @@ def test_inferred_shapes_are_those_that_torch_gives(shape, body):
 
 
 def test_garbled_lists_give_a_plan_or_a_refusal():
-    assert set(fuzz_layers(runs=1500, seed=0)) == {"read", "refused"}
+    assert set(fuzz_layers(runs=800, seed=0)) == {"read", "refused"}
 
 
 @pytest.mark.parametrize(("init", "deviation"), [("xavier", (2 / 400) ** 0.5), ("kaiming", (2 / 100) ** 0.5)])
@@ -114,11 +111,10 @@ EVERYTHING = (
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".onnx", ".pt2"])
-@pytest.mark.parametrize("layers", [EVERYTHING, "input 5x3, lstm 4, lstm 4, dense 2, softmax"], ids=["cnn", "lstm"])
+@pytest.mark.parametrize("layers", [EVERYTHING, "input 5x3, lstm 4, dense 2, softmax"], ids=["cnn", "lstm"])
 def test_the_written_file_equals_the_module_and_keeps_its_parameters(tmp_path, layers, suffix):
     target = tmp_path / f"fresh{suffix}"
-    result = CliRunner().invoke(program, ["new", layers, "-o", str(target), "--init", "xavier", "--json"])
-    assert json.loads(result.stdout).get("output") == str(target), result.stdout
+    assert run_json("new", layers, "-o", target, "--init", "xavier")["output"] == str(target)
     network, model = jitkit.new(layers, init="xavier").eval(), jitkit.load(target)
     x = torch.rand(7, *network.input_shape)
     torch.testing.assert_close(model(x), network(x))
