@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ from jitkit_converters.onnx.signature import fed_inputs, spec_of
 
 MAX_NESTING = 32
 MAX_NODES = 1_000_000
+MAX_SPARSE_ELEMENTS = 2**28
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Builder:
         self._stored_at: dict[int, str] = {}
         self._taken: Counter[str] = Counter()
         self._types = functions.Types()
+        self._side_files = sidefiles.Reader(path)
+        self._sparse_elements = 0
         self._sizes: dict[int, int] = {}
 
     def build(self) -> Graph:
@@ -90,7 +94,7 @@ class Builder:
             self.missing.setdefault(f"tensors of type {tensors.type_name(slot.data_type)}", "")
             return torch.empty(0)
         if isinstance(slot, TensorProto) and sidefiles.is_external(slot):
-            return sidefiles.load(self._path, slot)
+            return self._side_files.load(slot)
         return tensors.decode(slot)
 
     def _graph(
@@ -115,6 +119,8 @@ class Builder:
 
     def _node(self, proto: NodeProto, scope: _Scope) -> list[Node]:
         domain, bound = protos.domain_of(proto), _bind(proto, scope)
+        if not f"{domain}{proto.op_type}".isprintable():
+            raise DamageError(f"an operator has the name {proto.op_type!r} in the domain {domain!r}")
         label = f"{proto.op_type} node {proto.name or next(iter(proto.output), '')!r}"
         if scope.caller:
             label = f"{proto.op_type} in {scope.caller.label}"
@@ -194,6 +200,9 @@ class Builder:
             scope.values[name] = self._stored_at[slot]
             return self._stored_at[slot]
         if isinstance(source, SparseTensorProto):
+            self._sparse_elements += abs(math.prod(source.dims))
+            if self._sparse_elements > MAX_SPARSE_ELEMENTS:
+                raise self._over_limit(f"its sparse tensors have more than {MAX_SPARSE_ELEMENTS:,} elements")
             tensor = tensors.densify(self.tensor(source.values), self.tensor(source.indices), list(source.dims))
             data_type = source.values.data_type
         else:
@@ -256,7 +265,9 @@ class Builder:
             raise self._over_limit(f"its graphs and functions nest more than {MAX_NESTING} deep")
 
     def _over_limit(self, cause: str) -> JitkitError:
-        return JitkitError(f"{self._path} is over one of jitkit's limits: {cause}.\nExport it with fewer functions.")
+        return JitkitError(
+            f"{self._path} is over one of jitkit's limits: {cause}.\nNo real model comes near it: export this one again."
+        )
 
 
 def _bind(proto: NodeProto, scope: _Scope) -> dict[str, _Bound]:

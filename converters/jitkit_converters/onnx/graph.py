@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -38,7 +38,7 @@ class Node:
     bodies: Mapping[str, Graph] = field(default_factory=dict)
     step: Callable[..., Any] | None = None
     """What the node computes, if it is control flow or a rewrite made it."""
-    step_static: tuple[int, ...] = ()
+    step_static: Container[int] = ()
     """The inputs that `step` takes as Python values."""
 
     @property
@@ -46,7 +46,7 @@ class Node:
         return None if self.step else registry.find(self.domain, self.op_type, self.opset)
 
     @property
-    def static(self) -> tuple[int, ...]:
+    def static(self) -> Container[int]:
         return operator.static if (operator := self.operator) else self.step_static
 
     @property

@@ -10,7 +10,6 @@ import math
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from jitkit_converters.onnx.graph import Graph, Node, Reference
 from jitkit_converters.onnx.ops.dtypes import integer_range
 from jitkit_converters.onnx.plan import Plan, can_update, own_statistics
 
-FILENAME = "<onnx graph>"
 _MAX_LITERAL = 256
 _PLAIN_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
 
@@ -40,7 +38,7 @@ class Program:
 
     def __init__(self, plan: Plan, outputs: Sequence[str] | None = None) -> None:
         """With `outputs`, the code gives those values instead, and brings along the constants that it needs."""
-        self.plan, self._outputs = plan, outputs
+        self.plan = plan
         writer = _Writer(plan, outputs)
         self.source = "\n".join(text for text, _ in writer.lines) + "\n"
         self.labels = [label for _, label in writer.lines]
@@ -48,18 +46,11 @@ class Program:
         self.buffers = writer.buffers
         """The constants that the code expects in its module."""
         self.namespace = writer.namespace
-
-    @cached_property
-    def function(self) -> Callable[..., tuple[Any, ...]]:
-        exec(compile(self.source, FILENAME, "exec"), self.namespace)
-        function: Callable[..., tuple[Any, ...]] = self.namespace["forward"]
-        return function
+        exec(compile(self.source, "<onnx graph>", "exec"), self.namespace)
+        self.function: Callable[..., tuple[Any, ...]] = self.namespace["forward"]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
         return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self.plan, self._outputs)
 
 
 class _Writer:

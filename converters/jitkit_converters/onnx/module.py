@@ -1,5 +1,8 @@
 """The module that an ONNX file becomes."""
 
+import inspect
+import keyword
+import re
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,22 +21,25 @@ from jitkit_converters.onnx.plan import HALVES
 _FAILURES = (RuntimeError, ValueError, LookupError, TypeError, ArithmeticError, AttributeError, AssertionError)
 
 
-class OnnxModule(naming.Scope):
-    """Runs the code that was generated for a file, on tensors that have the file's names."""
+def module_for(program: Program, state: Mapping[str, Tensor]) -> nn.Module:
+    """A module that runs `program` on these tensors, and whose `forward` has the file's inputs as its parameters."""
 
-    def __init__(self, program: Program, state: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        for name, tensor in state.items():
-            naming.put(self, name, nn.Parameter(tensor) if name in program.plan.roles.weights else tensor)
-        install(self, program)
-        self.eval()
+    class OnnxModule(naming.Scope):
+        def forward(self, *inputs: Any, **named: Any) -> Any:
+            running: Program = self._onnx_program  # type: ignore[assignment]
+            outputs = run(running, self, inputs, named)
+            if running.plan.widened:
+                outputs = _as_called(outputs, [*inputs, *named.values()], running)
+            return outputs[0] if len(outputs) == 1 else outputs
 
-    def forward(self, *inputs: Any, **named: Any) -> Any:
-        program: Program = self._onnx_program  # type: ignore[assignment]
-        outputs = run(program, self, inputs, named)
-        if program.plan.widened:
-            outputs = _as_called(outputs, [*inputs, *named.values()], program)
-        return outputs[0] if len(outputs) == 1 else outputs
+    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    parameters = [this, *_parameters(program.plan.signature.inputs)]
+    OnnxModule.forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    module = OnnxModule()
+    for name, tensor in state.items():
+        naming.put(module, name, nn.Parameter(tensor) if name in program.plan.roles.weights else tensor)
+    install(module, program)
+    return module.eval()
 
 
 def install(module: nn.Module, program: Program) -> None:
@@ -63,15 +69,27 @@ def run(program: Program, module: nn.Module, inputs: Sequence[Any], named: Mappi
         raise _failure(program, error, values) from error
 
 
-def _bind(specs: Sequence[ValueSpec], inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-    rest = specs[len(inputs) :]
-    required = {spec.name for spec in rest if spec.required}
-    if len(inputs) > len(specs) or not required <= named.keys() <= {spec.name for spec in rest}:
-        raise JitkitError(
-            f"The model takes the inputs {[spec.name for spec in specs]}, and was given {len(inputs)} by position"
-            + (f" and {list(named)} by name." if named else ".")
-        )
-    return [*inputs, *(named.get(spec.name) for spec in rest)]
+def _parameters(specs: Sequence[ValueSpec]) -> list[inspect.Parameter]:
+    """The inputs under their own names, with underscores for what Python allows in no name."""
+    last_required = max((index for index, spec in enumerate(specs) if spec.required), default=-1)
+    parameters: dict[str, inspect.Parameter] = {}
+    for index, spec in enumerate(specs):
+        name = re.sub(r"\W|^(?=\d)", "_", spec.name, flags=re.ASCII)
+        while name in parameters or name == "self" or keyword.iskeyword(name):
+            name += f"_{index}"
+        default = None if index > last_required else inspect.Parameter.empty
+        parameters[name] = inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+    return list(parameters.values())
+
+
+def _bind(specs: Sequence[ValueSpec], inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+    signature = inspect.Signature(_parameters(specs))
+    try:
+        bound = signature.bind(*inputs, **named)
+    except TypeError as error:
+        raise JitkitError(f"The model takes the inputs {list(signature.parameters)}: {error}.") from error
+    bound.apply_defaults()
+    return bound.args
 
 
 def _as_tensor(value: Any, spec: ValueSpec, module: nn.Module) -> Any:

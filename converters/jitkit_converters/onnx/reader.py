@@ -9,7 +9,7 @@ from jitkit_converters.hub import Loaded
 from jitkit_converters.onnx import protos, sidefiles, tensors
 from jitkit_converters.onnx.building import Builder
 from jitkit_converters.onnx.lowering import Program
-from jitkit_converters.onnx.module import OnnxModule
+from jitkit_converters.onnx.module import module_for
 from jitkit_converters.onnx.origin import METADATA_KEY, OnnxOrigin, Place
 from jitkit_converters.onnx.plan import plan_for, tolerance
 from jitkit_converters.onnx.signature import signature_of, unsupported_values
@@ -58,7 +58,7 @@ def _load(model: ModelProto, path: Path) -> Loaded:
     origin = OnnxOrigin(
         model.SerializeToString(), program, places, kept, slots, tuple(findings), metadata, tolerance(plan, stored)
     )
-    return origin.loaded(OnnxModule(program, state))
+    return origin.loaded(module_for(program, state))
 
 
 def _refuse_missing(path: Path, missing: dict[str, str]) -> None:

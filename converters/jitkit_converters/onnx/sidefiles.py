@@ -1,6 +1,8 @@
 """External data: weights that lie in files beside the model."""
 
+import functools
 import os
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
@@ -11,6 +13,9 @@ from torch import Tensor
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.onnx import protos, tensors
 from jitkit_converters.onnx.protos import DamageError
+
+MAX_OVERLAP = 64
+"""How often over the tensors may cover a side file. Layers that share weights point at the same bytes."""
 
 _ALIGNMENT = 64
 _PAGE = 2**16  # Runtimes map large tensors into memory, and Windows needs this alignment for that.
@@ -57,24 +62,39 @@ def locate(model_path: Path, location: str) -> Path:
     return found
 
 
-def load(model_path: Path, proto: TensorProto) -> Tensor:
-    entries = _entries(proto)
-    path = locate(model_path, entries.get("location", ""))
-    size = tensors.byte_count(proto)
-    offset, length = entries.get("offset") or "0", entries.get("length") or str(size)
-    if not (offset.isdecimal() and length.isdecimal()) or int(length) != size:
-        raise DamageError(f"the tensor {proto.name!r} of {size:,} bytes claims {length!r} bytes at offset {offset!r}")
-    try:
-        if path.stat().st_size < int(offset) + size:
-            raise _too_short(model_path, path, int(offset) + size)
+class Reader:
+    """Reads the tensors of one model from its side files."""
+
+    def __init__(self, model_path: Path) -> None:
+        self._model_path = model_path
+        self._locate = functools.cache(functools.partial(locate, model_path))
+        self._bytes_read: Counter[Path] = Counter()
+
+    def load(self, proto: TensorProto) -> Tensor:
+        entries = _entries(proto)
+        path = self._locate(entries.get("location", ""))
+        size = tensors.byte_count(proto)
+        offset, length = entries.get("offset") or "0", entries.get("length") or str(size)
+        if not (offset.isdecimal() and length.isdecimal()) or int(length) != size:
+            raise DamageError(f"the tensor {proto.name!r} of {size:,} bytes claims {length!r} at offset {offset!r}")
+        try:
+            return tensors.from_bytes(proto, self._read(path, int(offset), size))
+        except OSError as error:
+            raise JitkitError(f"Cannot read the side file {path}: {error.strerror}.\nCheck its permissions.") from error
+
+    def _read(self, path: Path, offset: int, size: int) -> Tensor:
+        available = path.stat().st_size
+        if available < offset + size:
+            raise _too_short(self._model_path, path, offset + size)
+        self._bytes_read[path] += size
+        if self._bytes_read[path] > MAX_OVERLAP * available:
+            raise DamageError(f"its tensors claim more than {MAX_OVERLAP} times the bytes of {path.name!r}")
         data = torch.empty(size, dtype=torch.uint8)
         with path.open("rb") as file:
-            file.seek(int(offset))
+            file.seek(offset)
             if file.readinto(data.numpy().data) != size:
-                raise _too_short(model_path, path, int(offset) + size)
-    except OSError as error:
-        raise JitkitError(f"Cannot read the side file {path}: {error.strerror}.\nCheck its permissions.") from error
-    return tensors.from_bytes(proto, data)
+                raise _too_short(self._model_path, path, offset + size)
+        return data
 
 
 def write(path: Path, contents: Iterable[tuple[TensorProto, Tensor]]) -> None:

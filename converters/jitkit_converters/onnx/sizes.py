@@ -150,7 +150,7 @@ def _step(
     node: Node, kinds: Mapping[str, Kind], constants: Mapping[str, Tensor], lengths: set[str]
 ) -> tuple[Node, Kind] | None:
     def using(step: Callable[..., Size], kind: Kind, inputs: int | None = None, **attributes: Any) -> tuple[Node, Kind]:
-        static = () if step in (shape, count) else tuple(range(len(node.inputs)))
+        static = () if step in (shape, count) else range(len(node.inputs))
         return replace(node, step=step, inputs=node.inputs[:inputs], attributes=attributes, step_static=static), kind
 
     name, given, first = node.op_type, node.attributes, kinds.get(node.input(0))

@@ -12,7 +12,6 @@ from torch import Tensor
 from jitkit_converters.onnx.ops.dtypes import DTYPES, from_numpy, to_numpy
 from jitkit_converters.onnx.protos import DamageError, Slot
 
-MAX_SPARSE_ELEMENTS = 2**28
 _ADOPTED_BYTES = 2**25
 PACKED_BITS: dict[int, int] = {
     TensorProto.INT4: 4,
@@ -100,8 +99,6 @@ def encode(slot: Slot, tensor: Tensor) -> None:
 
 
 def densify(values: Tensor, indices: Tensor, shape: list[int]) -> Tensor:
-    if math.prod(shape) > MAX_SPARSE_ELEMENTS:
-        raise DamageError(f"a sparse tensor declares the shape {shape}, over {MAX_SPARSE_ELEMENTS:,} elements")
     dense = values.new_zeros(shape)
     if indices.ndim == 1:
         dense.view(-1)[indices] = values

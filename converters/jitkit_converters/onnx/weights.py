@@ -101,7 +101,8 @@ def _is_float(tensor: Tensor) -> bool:
 def _is_weight(name: str, tensor: Tensor, use: Use) -> bool:
     if not use or use & (Use.SETTING | Use.STATISTIC) or not tensor.numel():
         return False
-    if Use.WEIGHT in use or _LEARNED_NAME.search(name):
+    # A lone number at a weight's input is a filler, such as the zero that stands for an absent bias.
+    if (Use.WEIGHT in use and tensor.ndim > 0) or _LEARNED_NAME.search(name):
         return True
     if Use.LOOKED_UP in use:
         return not _is_sinusoidal(tensor)
@@ -227,20 +228,20 @@ class _Analysis:
 
     def _arithmetic_use(self, node: Node, index: int) -> Use:
         use, name = _ARITHMETIC.get(node.op_type, Use.NONE), node.inputs[index]
-        others = [other for other in node.inputs if other in self._varying]
+        other = next((value for value in node.inputs if value in self._varying), None)
         tensor = self._tensors.get(name)
-        if not use or not others:
+        if not use or other is None:
             return Use.NONE
         if use == Use.JOINED:
             is_padding = tensor is not None and _is_float(tensor) and "token" not in name and not tensor.any()
             return Use.NONE if is_padding else use
-        if others[0] in self._raw:  # The normalization of the input is no part of what is learned.
+        if other in self._raw:  # The normalization of the input is no part of what is learned.
             per_channel = self._takes_images and tensor is not None and tensor.numel() <= _CHANNELS
             if node.op_type == "Sub" or (per_channel and not _LEARNED_NAME.search(name)):
                 return Use.NONE
         if node.op_type == "Sub" and any(after.op_type in ("Div", "Mul") for after in self._consumers[node.outputs[0]]):
             return Use.NONE  # The mean of a BatchNorm that is written out.
-        return use | Use.BIAS if use == Use.ADDED and self._is_layer(self._producers.get(others[0])) else use
+        return use | Use.BIAS if use == Use.ADDED and self._is_layer(self._producers.get(other)) else use
 
     def _is_scaled_in_quantization(self, value: str) -> bool:
         """Whether a factor of this value is a weight's scale: it is the input's scale, or the weight as floats."""

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jitkit
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.onnx import intermediates, read, value_names
 from jitkit_converters.onnx.runtime import Session
@@ -70,6 +71,14 @@ def test_a_loop_of_no_rounds_gives_empty_steps(tmp_path):
     assert_equals_onnxruntime(read(path).module, path, torch.ones(2, 4), torch.tensor(0))
 
 
+def test_inputs_go_by_name_at_any_batch_size(tmp_path):
+    text = """g (float[1,2] "input.1", float[1,2] "class", optional(float[1]) extra) => (float[1,2] y) {
+        d = Sub("input.1", "class") y = Reshape(d, shape) }"""
+    model = jitkit.load(write_model(tmp_path, text, {"shape": [1, 2]}))
+    a, b = torch.randn(2, 3, 2)
+    torch.testing.assert_close(model(class_1=b, input_1=a), a - b)
+
+
 def test_nodes_may_be_in_any_order(tmp_path):
     path = write_model(tmp_path, "g (float[n] x) => (float[n] y) { y = Neg(b) b = Exp(a) a = Abs(x) }")
     assert_equals_onnxruntime(read(path).module, path, torch.randn(3))
@@ -117,7 +126,7 @@ def test_torch_export_keeps_a_computed_batch_axis_free(tmp_path):
     text = """g (float[n,2,2] x) => (float[n,3] y) { s = Shape(x) n = Gather(s, zero) u = Unsqueeze(n, first)
         t = Concat<axis=0>(u, last) h = Reshape(x, t) y = MatMul(h, w) }"""
     path = write_model(tmp_path, text, {**SIZES, "w": (4, 3)})
-    shapes = (({0: torch.export.Dim("n")},),)
+    shapes = ({0: torch.export.Dim("n")},)
     program = torch.export.export(read(path).module, (torch.randn(2, 2, 2),), dynamic_shapes=shapes)
     assert_equals_onnxruntime(program.module(), path, torch.randn(7, 2, 2))
 

@@ -1,5 +1,6 @@
 import onnx
 import pytest
+import torch
 
 from jitkit_converters.errors import JitkitError, UnsupportedError
 from jitkit_converters.onnx import describe, read
@@ -63,6 +64,21 @@ def test_a_declared_size_is_checked_before_anything_is_allocated(tmp_path, shape
     onnx.save(model, tmp_path / "model.onnx")
     with pytest.raises(JitkitError, match="the tensor 'w'"):
         read(tmp_path / "model.onnx")
+
+
+def with_sparse_tensor(folder, size):
+    model = model_from(graph("y = Add(x, w)"))
+    values, indices = onnx.helper.make_tensor("w", 1, [1], [5]), onnx.helper.make_tensor("", 7, [1], [2])
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [size]))
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def test_a_sparse_tensor_is_a_constant_of_limited_size(tmp_path):
+    module = read(with_sparse_tensor(tmp_path, 4)).module
+    assert module(torch.ones(1, 1, 4)).tolist() == [[[1, 1, 6, 1]]] and not list(module.parameters())
+    with pytest.raises(JitkitError, match="sparse tensors have more than"):
+        read(with_sparse_tensor(tmp_path, 2**40))
 
 
 def test_a_huge_constant_is_not_computed_at_load(tmp_path):

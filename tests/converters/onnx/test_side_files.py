@@ -171,6 +171,15 @@ def test_a_wrong_offset_or_length_is_refused(path, entries):
         read(path)
 
 
+def test_a_small_side_file_cannot_be_read_into_a_large_model(tmp_path):
+    tensors = {"w": (64, 64), **{f"copy{index}": (64, 64) for index in range(70)}}
+    path = write_model(tmp_path, LINEAR, tensors, side_file="side")
+    point_at(path, offset="0")
+    os.truncate(tmp_path / "side", 4 * 64 * 64)
+    with pytest.raises(JitkitError, match="more than 64 times"):
+        read(path)
+
+
 def test_a_model_that_outgrows_protobuf_gets_a_side_file(tmp_path, monkeypatch):
     loaded = read(write_model(tmp_path, LINEAR, {"w": (64, 64), "scale": (64,)}))
     monkeypatch.setattr("jitkit_converters.onnx.origin._INLINE_LIMIT", 4096)

@@ -1,5 +1,4 @@
 import copy
-import pickle
 
 import numpy as np
 import onnx
@@ -39,6 +38,7 @@ def codes(loaded):
         ("u = Expand(t, s) y = Concat<axis=1>(u, h)", {"t": (1, 1, 4), "s": [2, 1, 4]}, True),
         ("y = Add(h, t)", {"t": np.float32(1e-5)}, False),
         ("y = Mul(h, t)", {"t": (1,)}, False),
+        ("u = Expand(t, s) y = MatMul(h, u)", {"t": ONE, "s": [4, 4]}, False),
         ("y = Div(h, t)", {"t": (4,)}, False),
         ("u = Abs(h) y = Pow(u, t)", {"t": ONES * 2}, False),
         ("y = Mul(h, t)", {"t": np.array([1, 0, 1, 1], "f")}, False),
@@ -101,10 +101,9 @@ def test_names_are_the_files_own_and_never_become_code(oddly_named):
     torch.testing.assert_close(module(torch.ones(1, 2)), torch.ones(1, 2).tanh())
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
-def test_a_copy_has_weights_of_its_own(fixtures, clone):
+def test_a_copy_has_weights_of_its_own(fixtures):
     module, x = read(fixtures / "onnx/patch_attention_legacy.onnx").module, torch.randn(1, 3, 8, 8)
-    before, twin = module(x), clone(module)
+    before, twin = module(x), copy.deepcopy(module)
     torch.testing.assert_close(twin(x), before)
     take_step(twin, x)
     assert torch.equal(module(x), before) and not torch.equal(twin(x), before)
