@@ -265,9 +265,7 @@ class Builder:
             raise self._over_limit(f"its graphs and functions nest more than {MAX_NESTING} deep")
 
     def _over_limit(self, cause: str) -> JitkitError:
-        return JitkitError(
-            f"{self._path} is over one of jitkit's limits: {cause}.\nNo real model comes near it: export this one again."
-        )
+        return JitkitError(f"{self._path} is over one of jitkit's limits: {cause}.\nExport the model again.")
 
 
 def _bind(proto: NodeProto, scope: _Scope) -> dict[str, _Bound]:

@@ -46,7 +46,7 @@ class _Rewrite:
         edits.set_inputs(self._model, self._constants)
         for graph in list(protos.scopes(self._model)):
             for index, proto in reversed(list(enumerate(graph.node))):
-                for added in reversed(self._before.get(id(proto), ())):
+                for added in reversed(self._before.get(id(proto), [])):
                     graph.node.insert(index, added)
             stored = {tensor.name for tensor in getattr(graph, "initializer", ())}
             for index in reversed([i for i, value in enumerate(graph.value_info) if value.name not in stored]):

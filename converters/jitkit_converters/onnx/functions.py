@@ -71,10 +71,9 @@ def specified_body(node: Node, attributes: list[AttributeProto], types: Types) -
     if schema is None:
         return None
     proto = _proto(node, attributes)
-    if not schema.min_input <= len(node.inputs) <= schema.max_input or any(
-        item.name not in schema.attributes or item.type != schema.attributes[item.name].type.value
-        for item in attributes
-    ):
+    kinds = {name: item.type.value for name, item in schema.attributes.items()}  # type: ignore[attr-defined]
+    takes_inputs = schema.min_input <= len(node.inputs) <= schema.max_input
+    if not takes_inputs or any(kinds.get(item.name) != item.type for item in attributes):
         return None
     if versions := schema.function_opset_versions:  # type: ignore[attr-defined]
         serialized = schema.get_function_with_opset_version(_nearest(versions, node.opset))  # type: ignore[attr-defined]
