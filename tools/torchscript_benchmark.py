@@ -29,14 +29,14 @@ ROUNDS = 9
 
 
 def median_seconds(*jobs, rounds=ROUNDS):
-    """Processor time, with the jobs taking turns, so that a change in the machine's load reaches all alike."""
+    """The jobs take turns, so that a change in the machine's load reaches all alike."""
     seconds = [[] for _ in jobs]
     for _ in range(rounds + 1):
         for job, times in zip(jobs, seconds, strict=True):
             gc.collect()
-            start = time.process_time()
+            start = time.perf_counter()
             job()
-            times.append(time.process_time() - start)
+            times.append(time.perf_counter() - start)
     return [statistics.median(times[1:]) for times in seconds]
 
 

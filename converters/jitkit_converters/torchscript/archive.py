@@ -1,9 +1,13 @@
 """The zip container: checked reading, and writing with the alignment that libtorch expects."""
 
+import copy
+import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,7 +18,8 @@ from jitkit_converters.torchscript import limits
 from jitkit_converters.torchscript.faults import Fault, OverLimit
 
 ALIGNMENT = 64
-CHUNK = 1 << 20
+CHUNK = 16 << 20
+LARGE = 512 << 10
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 ROOT_MARKS = ("data.pkl", "model.json")
 
@@ -50,9 +55,27 @@ class Archive:
 
     def read_storage(self, name: str) -> Tensor:
         """An entry as bytes in torch's own memory, so that tensors can view it without a second copy."""
-        storage = torch.empty(self.size(name), dtype=torch.uint8)
+        storage = torch.empty(self.size(name), dtype=torch.uint8, device="cpu")
         self._fill(name, storage.numpy().data)
         return storage
+
+    @contextmanager
+    def reading_ahead(self, names: Iterable[str]) -> Iterator[Callable[[str], Tensor]]:
+        """Gives `read_storage`, while other threads already read and check the large ones of `names`."""
+        large = sorted((name for name in names if self.size(name) >= LARGE), key=self.size, reverse=True)
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+        try:
+            started = {name: pool.submit(self._read_apart, name) for name in large}
+            yield lambda name: started[name].result() if name in started else self.read_storage(name)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _read_apart(self, name: str) -> Tensor:
+        twin = copy.copy(self)
+        with open(self._file.name, "rb") as twin._file:
+            if not os.path.sameopenfile(twin._file.fileno(), self._file.fileno()):
+                raise Fault("it was replaced while it was being read")
+            return twin.read_storage(name)
 
     def _info(self, name: str) -> zipfile.ZipInfo:
         if name not in self._infos:
@@ -88,7 +111,6 @@ class Archive:
         self._file.seek(name_length + extra_length, 1)
 
     def _copy(self, target: memoryview) -> Iterator[memoryview]:
-        # Chunks stay in the processor's cache between the read and the checksum.
         for start in range(0, len(target), CHUNK):
             piece = target[start : start + CHUNK]
             yield piece[: self._file.readinto(piece)]  # type: ignore[attr-defined]

@@ -14,22 +14,14 @@ from jitkit_converters.torchscript.contents import Contents
 from jitkit_converters.torchscript.faults import Fault
 from jitkit_converters.torchscript.library.dtypes import HALVES
 from jitkit_converters.torchscript.objects import ScriptModule, as_parameter, assign, call, python_name
-from jitkit_converters.torchscript.stored import Reduced, StoredObject, StoredTensor, untagged, walk
+from jitkit_converters.torchscript.stored import COMPOUNDS, Reduced, StoredObject, StoredTensor, untagged
 from jitkit_converters.torchscript.syntax import Class, dotted
+
+SCALARS = {type(None), bool, int, float, complex, str}
 
 
 class Layer(nn.Module):
     """The constants that one operator of a frozen file uses as weights."""
-
-
-def stored_parameters(contents: Contents) -> list[StoredTensor]:
-    return [
-        tensor
-        for stored in walk(contents.root)
-        if type(stored) is StoredObject and type(stored.state) is dict and not packed.custom_class(stored)
-        for name in contents.class_of(stored).parameters
-        if type(tensor := stored.state.get(name)) is StoredTensor
-    ]
 
 
 def is_number(constant: Any) -> bool:
@@ -44,13 +36,13 @@ class Builder:
         self.contents, self.storages, self.plan, self.dtype = contents, storages, plan, dtype
         self.classes: Mapping[str, Any] = {}
         weights = [contents.constants[index] for index, name in plan.names.items() if len(name) == 2]
-        self._parameter_places = {tensor.place for tensor in (*stored_parameters(contents), *weights)}
+        self._parameter_places = {tensor.place for tensor in (*contents.parameters, *weights)}
         self._built: dict[Any, Any] = {}
 
     def value(self, stored: Any, owner: ScriptModule | None = None) -> Any:
         """One stored value is one object, wherever it occurs. `owner` is the module that it lies in."""
-        if not isinstance(stored, StoredTensor | StoredObject | Reduced | list | tuple | dict):
-            if not (stored is None or isinstance(stored, int | float | complex | str)):
+        if type(stored) not in COMPOUNDS:
+            if type(stored) not in SCALARS:
                 raise Fault("a pickle has a storage or a class in place of a value")
             return stored
         key = stored.place if type(stored) is StoredTensor and not stored.quantizer else id(stored)
@@ -131,12 +123,11 @@ class Builder:
     def _fill(self, live: Any, source: Class, state: Any, owner: ScriptModule) -> None:
         if type(state) is not dict or state.keys() != source.attributes.keys():
             raise Fault(f"an object of {source.name} has other attributes than its class declares")
+        tensors = {*source.parameters, *source.buffers} - {"training"}
         for name, stored in state.items():
+            if name in tensors and not (stored is None or type(stored) is StoredTensor):
+                raise Fault(f"the parameter or buffer {name} of {source.name} is no tensor")
             value = self.value(stored, owner)
-            if name in source.parameters and not (value is None or isinstance(value, Tensor)):
-                raise Fault(f"the parameter {name} of {source.name} is no tensor")
-            if name in source.buffers and name != "training" and not (value is None or isinstance(value, Tensor)):
-                raise Fault(f"the buffer {name} of {source.name} is no tensor")
             if type(value) is tuple and (kind := self.classes.get(dotted(source.attributes[name]) or "")):
                 value = kind._make(value)
             assign(live, name, value)

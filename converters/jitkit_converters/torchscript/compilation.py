@@ -66,12 +66,12 @@ def translate(
 ) -> Translation:
     used = {use.operator for _, function in program.all_functions() for use in function.uses}
     names = {qualname: f"fn_{_label(qualname)}_{i}" for i, qualname in enumerate(program.functions)}
-    restores = any("__setstate__" in source.methods for source in program.classes.values())
+    restores = any("__setstate__" in source.methods for source in program.distinct_classes)
     context = Context(program, Operators(version, used), replacements, constants, names, restores)
     has_numbers = "prim::NumToTensor" in used or any(text.startswith("Number(") for text in constants.values())
     lines: list[str] = []
     class_names = {}
-    for i, source in enumerate(program.classes.values()):
+    for i, source in enumerate(program.distinct_classes):
         if source.kind in ("module", "object"):
             class_names[source.qualname] = name = f"{_label(source.qualname).removeprefix('fn_') or 'Class'}_{i}"
             is_root = source is root
@@ -107,9 +107,9 @@ def compile_classes(translation: Translation, defaults: Mapping[int, Any]) -> di
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
     classes: dict[str, Any] = {}
     namespace = {**NAMESPACE, "lib": translation.operators.library, "classes": classes, "defaults": defaults}
-    for source in translation.program.classes.values():
+    for source in translation.program.distinct_classes:
         if source.kind in ("enum", "tuple"):
-            classes[source.qualname] = _value_class(source)
+            classes[source.qualname] = _enum_class(source) if source.kind == "enum" else _tuple_class(source)
     try:
         code = compile(text, file, "exec", dont_inherit=True)
     except SyntaxError as error:
@@ -122,17 +122,18 @@ def compile_classes(translation: Translation, defaults: Mapping[int, Any]) -> di
     return classes
 
 
-def _value_class(source: Class) -> Any:
-    made: Any
-    if source.kind == "enum":
-        members = {name: ast.literal_eval(value) for name, value in source.values.items()}
-        if any(name.startswith("__") for name in members):
-            raise Fault(f"the enum {source.name} has a member with a reserved name")
-        made = enum.Enum(source.name, members)  # type: ignore[misc]
-        made._jitkit_fields = {"name": "_name_", "value": "_value_"}
-    else:
-        made = namedtuple(_label(source.qualname) or "Tuple", source.attributes, rename=True)  # type: ignore[misc]
-        made._jitkit_fields = dict(zip(source.attributes, made._fields, strict=True))
+def _enum_class(source: Class) -> Any:
+    members = {name: ast.literal_eval(value) for name, value in source.values.items()}
+    if any(name.startswith("__") for name in members):
+        raise Fault(f"the enum {source.name} has a member with a reserved name")
+    made: Any = enum.Enum(source.name, members)  # type: ignore[misc]
+    made._jitkit_fields = {"name": "_name_", "value": "_value_"}
+    return made
+
+
+def _tuple_class(source: Class) -> Any:
+    made: Any = namedtuple(_label(source.qualname) or "Tuple", source.attributes, rename=True)  # type: ignore[misc]
+    made._jitkit_fields = dict(zip(source.attributes, made._fields, strict=True))
     return made
 
 

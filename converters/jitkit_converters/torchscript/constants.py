@@ -11,9 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitkit_converters.torchscript import limits
+from jitkit_converters.torchscript.contents import Contents
+from jitkit_converters.torchscript.faults import OverLimit
 from jitkit_converters.torchscript.repairs import is_frozen
 from jitkit_converters.torchscript.stored import StoredObject, StoredTensor
-from jitkit_converters.torchscript.syntax import Class, Function, Program, Use, argument, constant_of, operator_of
+from jitkit_converters.torchscript.syntax import Class, Function, Use, argument, constant_of, operator_of
 
 
 def _slots(layer: str, operators: str, first: int, roles: str) -> dict[str, tuple[str, dict[int, str]]]:
@@ -54,6 +57,7 @@ LOOSE_SLOTS = {
 """Where a frozen file has position embeddings, layer scales and class tokens, but also masks and preprocessing."""
 _VIEWS = "t transpose permute view reshape expand expand_as repeat to contiguous unsqueeze squeeze slice select"
 VIEWS = {f"aten::{name}" for name in _VIEWS.split()}
+_WITH_WEIGHTS = (*WEIGHT_SLOTS, "quantized::", "aten::quantized_")
 MASKED = -100
 
 
@@ -67,11 +71,10 @@ class ConstantPlan:
     """How many weights are used by more than one layer."""
 
 
-def plan_constants(
-    program: Program, constants: Sequence[Any], storages: dict[str, Tensor], has_parameters: bool
-) -> ConstantPlan:
+def plan_constants(contents: Contents, storages: dict[str, Tensor]) -> ConstantPlan:
+    program = contents.program
     plan = ConstantPlan()
-    modules = [source for source in program.classes.values() if source.kind == "module"]
+    modules = [source for source in program.distinct_classes if source.kind == "module"]
     # A free function or a plain object reads constants from whichever module called it.
     outside = {
         index
@@ -79,11 +82,14 @@ def plan_constants(
         if source is None or source.kind != "module"
         for index in _mentioned(function)
     }
+    own = {source: {index for method in source.methods.values() for index in _mentioned(method)} for source in modules}
+    instances = [*modules, *(program.classes.get(str(stored.kind)) for stored in contents.objects)]
+    if sum(len(outside) + len(own[source]) for source in instances if source in own) > limits.VALUES:
+        raise OverLimit(f"its modules hold more than {limits.VALUES:,} constants")
+    plan.users = {source.qualname: outside | own[source] for source in modules}
+    naming = _Naming(plan, contents.constants, storages, outside | _fixed(modules))
     for source in modules:
-        plan.users[source.qualname] = outside.union(*map(_mentioned, source.methods.values()))
-    naming = _Naming(plan, constants, storages, outside | _fixed(modules))
-    for source in modules:
-        if is_frozen(source) or not has_parameters:
+        if is_frozen(source) or not contents.parameters:
             naming.name_weights(source)
     plan.shared = sum(count > 1 for count in naming.uses.values())
     return plan
@@ -115,16 +121,21 @@ def _behind_views(method: Function, node: ast.expr) -> Iterator[int]:
 
 
 def _fixed(modules: list[Class]) -> set[int]:
-    """Running statistics. Freezing merges equal constants, so one may also be in use as a weight."""
+    """Running statistics, and what is changed in place. Freezing merges equal constants, so one may be a weight too."""
     return {
         index
         for source in modules
         for method in source.methods.values()
         for operator, call in method.uses
-        for position, role in WEIGHT_SLOTS.get(operator, ("", {}))[1].items()
-        if role == "fixed"
+        for position in _fixed_positions(operator)
         for index in _behind(method, argument(call, position))
     }
+
+
+def _fixed_positions(operator: str) -> list[int]:
+    if operator.endswith("_") and not operator.endswith("__"):
+        return [0]
+    return [position for position, role in WEIGHT_SLOTS.get(operator, ("", {}))[1].items() if role == "fixed"]
 
 
 class _Naming:
@@ -140,7 +151,7 @@ class _Naming:
         self.taken = {*source.attributes, *source.methods}
         # `forward` comes first, so that the layers are numbered in its order.
         for _, method in sorted(source.methods.items(), key=lambda item: item[0] != "forward"):
-            past_preprocessing = False
+            past_preprocessing = not any(use.operator.startswith(_WITH_WEIGHTS) for use in method.uses)
             for use in method.uses:
                 if use.operator in WEIGHT_SLOTS:
                     past_preprocessing = True

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,8 @@ from torch import Tensor
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torchscript import legacy, limits
 from jitkit_converters.torchscript.archive import Archive
-from jitkit_converters.torchscript.faults import Fault
-from jitkit_converters.torchscript.stored import StoredObject, tensors_in
+from jitkit_converters.torchscript.faults import Fault, OverLimit
+from jitkit_converters.torchscript.stored import StoredObject, StoredTensor, walk
 from jitkit_converters.torchscript.syntax import Class, Program, check_code_size, parse_program
 from jitkit_converters.torchscript.unpickling import unpickle
 
@@ -35,6 +37,28 @@ class Contents:
     def is_legacy(self) -> bool:
         return "data.pkl" not in self.entries
 
+    @cached_property
+    def _values(self) -> list[Any]:
+        return walk((self.root, self.constants, self.bytecode))
+
+    @cached_property
+    def tensors(self) -> list[StoredTensor]:
+        return [value for value in self._values if type(value) is StoredTensor]
+
+    @cached_property
+    def objects(self) -> list[StoredObject]:
+        return [value for value in self._values if type(value) is StoredObject]
+
+    @cached_property
+    def parameters(self) -> list[StoredTensor]:
+        return [
+            tensor
+            for stored in self.objects
+            if type(stored.state) is dict and (source := self.program.classes.get(str(stored.kind)))
+            for name in source.parameters
+            if type(tensor := stored.state.get(name)) is StoredTensor
+        ]
+
     def class_of(self, stored: StoredObject) -> Class:
         if str(stored.kind) not in self.program.classes:
             raise Fault(f"the code of its class {stored.kind} is missing")
@@ -47,9 +71,10 @@ def read_contents(path: Path) -> tuple[Contents, dict[str, Tensor]]:
         archive = Archive(file)
         _check_kind(archive, path)
         check_code_size(sum(archive.size(name) for name in archive if _is_code(name)))
-        entries = {name: archive.read(name) for name in archive if not _is_storage(name)}
-        contents = _take_apart(archive, entries)
-        storages = _read_storages(archive, contents)
+        with archive.reading_ahead(filter(_is_storage, archive)) as read_storage:
+            entries = {name: archive.read(name) for name in archive if not _is_storage(name)}
+            contents = _take_apart(archive, entries)
+            storages = {name: read_storage(name) for name in _storage_names(archive, contents)}
         entries.update({name: archive.read(name) for name in archive if name not in entries and name not in storages})
     return contents, storages
 
@@ -102,13 +127,15 @@ def _version(entries: dict[str, bytes]) -> int:
     return int(text)
 
 
-def _read_storages(archive: Archive, contents: Contents) -> dict[str, Tensor]:
-    storages: dict[str, Tensor] = {}
-    for tensor in tensors_in((contents.root, contents.constants, contents.bytecode)):
-        storage = tensor.storage
+def _storage_names(archive: Archive, contents: Contents) -> list[str]:
+    storages = dict.fromkeys(tensor.storage for tensor in contents.tensors)
+    for storage in storages:
         declared = storage.numel * storage.dtype.itemsize
         if archive.size(storage.entry) < declared:
             raise Fault(f"its entry {storage.entry} has {archive.size(storage.entry):,} of {declared:,} bytes")
-        if storage.entry not in storages:
-            storages[storage.entry] = archive.read_storage(storage.entry)
-    return storages
+    # Views may overlap or repeat one element, and some of them are copied.
+    viewed = sum({tensor.place: math.prod(tensor.shape) for tensor in contents.tensors}.values())
+    held = sum({storage.entry: storage.numel for storage in storages}.values())
+    if viewed > limits.FREE_EXPANSION_BYTES // 4 + limits.VIEW_RATIO * held:
+        raise OverLimit(f"it declares tensors of {viewed:,} numbers over storages of {held:,}")
+    return list(dict.fromkeys(storage.entry for storage in storages))

@@ -11,7 +11,7 @@ import torch
 from jitkit_converters.hub import Signature
 from jitkit_converters.torchscript.contents import Contents, read_contents
 from jitkit_converters.torchscript.faults import explained
-from jitkit_converters.torchscript.reading import Plan, make_plan, named_tensors, stored_parameters
+from jitkit_converters.torchscript.reading import Plan, make_plan, named_tensors
 from jitkit_converters.torchscript.repairs import is_frozen, is_traced
 from jitkit_converters.torchscript.signatures import signature_of
 from jitkit_converters.torchscript.stored import StoredTensor
@@ -74,7 +74,7 @@ def _producer(contents: Contents) -> str:
 
 
 def _made_by(contents: Contents) -> str:
-    modules = [source for source in contents.program.classes.values() if source.kind == "module"]
+    modules = [source for source in contents.program.distinct_classes if source.kind == "module"]
     if not any(source.methods for source in modules):
         return "tensors only"
     if is_frozen(contents.class_of(contents.root)):
@@ -91,7 +91,7 @@ def _tensors(plan: Plan) -> tuple[TensorDescription, ...]:
     contents = plan.contents
     weights = {".".join(name): contents.constants[index] for index, name in plan.constants.names.items()}
     weights = {name: stored for name, stored in weights.items() if type(stored) is StoredTensor}
-    parameters = {*stored_parameters(contents), *weights.values()}
+    parameters = {*contents.parameters, *weights.values()}
     return tuple(
         TensorDescription(name, stored.shape, dtype, stored in parameters and dtype.is_floating_point)
         for name, stored in (*named_tensors(contents.root), *weights.items())

@@ -20,7 +20,7 @@ def match_bytecode(contents: Contents, storages: dict[str, Tensor]) -> dict[Any,
     by_contents: dict[Any, list[Any]] = {}
     for constant in constants:
         by_contents.setdefault(_fingerprint(constant, storages), []).append(constant)
-    matches = {}
+    matches: dict[Any, Any] = {}
     for copy in dict.fromkeys(_outermost(contents.bytecode)):
         equal = by_contents.get(_fingerprint(copy, storages), [])
         if type(copy) is StoredTensor and copy.place in by_place:

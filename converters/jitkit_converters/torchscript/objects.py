@@ -131,6 +131,15 @@ class ScriptDict(ScriptModule):
     def __setitem__(self, key: str, module: nn.Module) -> None:
         setattr(self, self._jitkit_fields[key], module)
 
+    def keys(self) -> list[str]:
+        return list(self)
+
+    def values(self) -> list[Any]:
+        return [self[key] for key in self]
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(key, self[key]) for key in self]
+
 
 _TAKEN = {*dir(ScriptModule), *vars(nn.Module())} - {"forward", "training"}
 

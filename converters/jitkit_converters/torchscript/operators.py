@@ -3,7 +3,6 @@
 import ast
 import keyword
 import re
-from collections import defaultdict
 from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
@@ -15,9 +14,10 @@ from jitkit_converters.torchscript.library.registry import Implementation, find_
 
 __all__ = ["Operators", "attention", "containers", "numbers", "old", "tensors"]
 
-FORBIDDEN = {"aten::from_file", "aten::save", "aten::load", "aten::_print", "prim::PythonOp", "prim::IgnoredPythonOp"}
-"""They reach files or Python."""
-FORBIDDEN_PREFIXES = ("prim::rpc_", "aten::dist_", "aten::to_here", "aten::_cufft_")
+FORBIDDEN = re.compile(
+    r"(::|_)(file|save|load|socket|url)($|_)|^video_reader::|sox_io|PythonOp$|^prim::rpc_|^aten::(_print|dist_|to_here)"
+)
+"""Operators that reach files, the network or Python, in torch or in a package such as torchvision."""
 INTERNAL_NAMESPACES = re.compile(
     r"_.*|c10d.*|symm_mem|fsdp|coor|debug.*|export|inductor.*|streams|triton|prims?|rngprims|profiler|static_runtime"
     r"|cuda|onnx.*|mkl.*|onednn|sparse|quantiz.*|prepacked|(metal|vulkan)_prepack|flex_lib|pippy|higher_order"
@@ -41,7 +41,7 @@ PUBLIC = {
 
 
 def is_forbidden(operator: str) -> bool:
-    return operator in FORBIDDEN or operator.startswith(FORBIDDEN_PREFIXES)
+    return FORBIDDEN.search(operator) is not None
 
 
 class Operators:
@@ -50,7 +50,6 @@ class Operators:
     def __init__(self, version: int, used: Collection[str]) -> None:
         self._version = version
         self._has_quantized_values = "aten::quantize_per_tensor" in used or "aten::dequantize" in used
-        self._overloads = _registered_overloads(used)
         self._known: dict[Any, str] = {}
         self.library = SimpleNamespace()
         """The `lib` of the generated code."""
@@ -73,7 +72,7 @@ class Operators:
     def _resolve(self, operator: str, count: int, keywords: set[Any]) -> str:
         namespace, _, name = operator.partition("::")
         own = find_builtin(operator, self._version) if "out" not in keywords else None
-        if own is None and (is_forbidden(operator) or not self._overloads.get(operator)):
+        if own is None and not _overloads(operator):
             self.missing.add(operator)
             return "None"
         function, path = (own, "") if own else self._by_schema(operator, count, keywords)
@@ -87,19 +86,22 @@ class Operators:
         """The one overload that takes such arguments; where there are several, torch picks by type at each call."""
         namespace, _, name = operator.partition("::")
         packet = getattr(getattr(torch.ops, namespace), name)
-        fitting = [each for each in self._overloads[operator] if _fits(getattr(packet, each)._schema, count, keywords)]
+        fitting = [each for each, overload in _overloads(operator).items() if _fits(overload._schema, count, keywords)]
         if len(fitting) == 1 and not keyword.iskeyword(fitting[0]):
             return getattr(packet, fitting[0]), f"ops.{namespace}.{name}.{fitting[0]}"
         return packet, f"ops.{namespace}.{name}"
 
 
-def _registered_overloads(used: Collection[str]) -> dict[str, list[str]]:
-    overloads = defaultdict(list)
-    for entry in torch._C._dispatch_get_all_op_names():
-        operator, _, overload = entry.partition(".")
-        if operator in used and not INTERNAL_NAMESPACES.fullmatch(operator.partition("::")[0]):
-            overloads[operator].append(overload or "default")
-    return overloads
+def _overloads(operator: str) -> dict[str, Any]:
+    """Those of torch's dispatcher. The others belong to its TorchScript interpreter."""
+    namespace, _, name = operator.partition("::")
+    if is_forbidden(operator) or INTERNAL_NAMESPACES.fullmatch(namespace) or not operator.isascii():
+        return {}
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return {}
+    names = {each: f"{operator}.{each}".removesuffix(".default") for each in packet.overloads()}
+    return {each: getattr(packet, each) for each, full in names.items() if torch._C._dispatch_has_kernel(full)}
 
 
 def _fits(schema: Any, count: int, keywords: set[Any]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ from jitkit_converters.errors import JitkitError
 from jitkit_converters.hub import Finding, Loaded
 from jitkit_converters.torchscript import legacy
 from jitkit_converters.torchscript.archive import write_archive
+from jitkit_converters.torchscript.building import is_number
 from jitkit_converters.torchscript.constants import ConstantPlan
 from jitkit_converters.torchscript.contents import RECORD, Contents
-from jitkit_converters.torchscript.faults import printable
+from jitkit_converters.torchscript.faults import MALFORMED, printable
 from jitkit_converters.torchscript.objects import ScriptModule, as_parameter, assign, attribute
 from jitkit_converters.torchscript.pickling import dumps, raw_bytes
 from jitkit_converters.torchscript.shapes import OutputSizes
@@ -48,22 +49,21 @@ class ArchiveOrigin:
 
     format = "torchscript"
 
-    def keeping_unheld(self, module: nn.Module, storages: Mapping[str, Tensor]) -> ArchiveOrigin:
-        """This origin with `kept` filled in, as a trial walk through the fresh `module` shows."""
-        storing = self._storing()
-        self._snapshot(module, storing)
-        held = storing.places()
-        unheld = {tensor.storage.entry for tensor in self._stored_tensors() if tensor.place not in held}
-        return replace(self, kept={entry: bytes(raw_bytes(storages[entry])) for entry in unheld})
+    @property
+    def mobile(self) -> bool:
+        return self.contents.bytecode is not None
 
     def code(self, module: nn.Module) -> str:
         return self.text
 
     def write(self, module: nn.Module, path: Path, metadata: str | None) -> list[Finding]:
-        storing = self._storing()
-        snapshot, trees = self._snapshot(module, storing)
+        storing = Storing({*self.contents.entries, *(each.storage.entry for each in self._written.tensors)}, self.kept)
+        try:
+            snapshot, trees = self._snapshot(module, storing)
+            storing.settle()
+        except MALFORMED as error:
+            raise misfit("", f"has a state that cannot be stored ({printable(error)})") from error
         _check_all_stored(module, snapshot)
-        storing.settle()
         trees = substituted(trees, storing.moved)
         edits = self._edits(module, snapshot)
         entries = self._entries(trees, edits)
@@ -98,12 +98,6 @@ class ArchiveOrigin:
         """Bytecode needs the packed operators, and the runtimes that run bytecode still have them."""
         return self.packed_contents if self.packed_contents and self.contents.bytecode else self.contents
 
-    def _stored_tensors(self) -> Iterator[StoredTensor]:
-        return tensors_in((self._written.root, self._written.constants, self._written.bytecode))
-
-    def _storing(self) -> Storing:
-        return Storing({*self.contents.entries, *(each.storage.entry for each in self._stored_tensors())}, self.kept)
-
     def _snapshot(self, module: nn.Module, storing: Storing) -> tuple[Snapshot, tuple[Any, Any, Any]]:
         snapshot = Snapshot(self.contents, self.plan, storing)
         root = snapshot.take(self.contents.root, module)
@@ -111,7 +105,7 @@ class ArchiveOrigin:
         if self._written is not self.contents:
             tensors = {old: new for old, new in snapshot.renewed.items() if type(old) is StoredTensor}
             root, constants = substituted((self._written.root, self._written.constants), tensors)
-        copies = {}
+        copies: dict[Any, Any] = {}
         for copy, constant in self.bytecode_matches.items():
             pairs = [(copy, constant)]
             if constant not in snapshot.values:
@@ -134,17 +128,18 @@ class ArchiveOrigin:
         instances = Counter(source for source, _ in snapshot.modules)
         for source, layer in snapshot.modules if self._written is self.contents else ():
             for name in ("in_features", "out_features", "out_channels"):
-                node, size = source.values.get(name), vars(layer).get(name)
-                if node and type(size) is int and size != literal_of(node) and instances[source] == 1:
-                    edits[source.file].append((node, str(size)))
+                stated, size = source.values.get(name), vars(layer).get(name)
+                if stated and type(size) is int and size != literal_of(stated) and instances[source] == 1:
+                    edits[source.file].append((stated, str(size)))
         return edits
 
     def _entries(self, trees: Any, edits: Edits) -> dict[str, bytes]:
         contents = self._written
         entries = dict(contents.entries)
         for file, changes in edits.items():
-            entries[file] = contents.program.edited(file, changes)
-            entries.pop(f"{file}.debug_pkl", None)  # It locates the old text, and is optional.
+            for name in (file, *contents.program.repeats.get(file, ())):
+                entries[name] = contents.program.edited(name, changes)
+                entries.pop(f"{name}.debug_pkl", None)  # It locates the old text, and is optional.
         if contents.is_legacy:
             pairs = enumerate(zip(trees[1], contents.constants, strict=True))
             moved = {index: new for index, (new, old) in pairs if new is not old}
@@ -174,6 +169,23 @@ class ArchiveOrigin:
             yield Finding("state_saved", message)
 
 
+def unheld_storages(
+    contents: Contents, stored: Contents, plan: ConstantPlan, matches: Mapping[Any, Any], storages: Mapping[str, Tensor]
+) -> dict[str, bytes]:
+    """Copies of the storages that the module may be unable to give back: those of inlined numbers, for instance."""
+    held: set[Any] = set()
+    for value in contents.objects:
+        source = contents.program.classes.get(str(value.kind))
+        if source and "__setstate__" not in source.methods and type(value.state) is dict:
+            constants = [contents.constants[index] for index in plan.users.get(source.qualname, ())]
+            parts = (*value.state.values(), *(each for each in constants if not is_number(each)))
+            held.update(part for part in parts if type(part) is StoredTensor and not part.quantizer)
+    held.update(copy for copy, constant in matches.items() if constant in held)
+    tensors = stored.tensors if stored.bytecode else contents.tensors
+    unheld = {tensor.storage.entry for tensor in tensors if tensor not in held}
+    return {entry: bytes(raw_bytes(storages[entry])) for entry in unheld}
+
+
 def _check_all_stored(module: nn.Module, snapshot: Snapshot) -> None:
     stored = {id(layer) for _, layer in snapshot.modules}
     held = {id(value) for value in snapshot.values.values()}
@@ -181,5 +193,6 @@ def _check_all_stored(module: nn.Module, snapshot: Snapshot) -> None:
         for name, child in layer.named_children() if id(layer) in stored else ():
             inner = {id(each) for each in chain(child.modules(), child.parameters())}
             known = name in getattr(layer, "_jitkit_fields", {}).values() or inner & (stored | held)
-            if not known and any(True for _ in child.parameters()):
+            # A parametrized weight has been read as the layer computes it.
+            if not known and name != "parametrizations" and any(True for _ in child.parameters()):
                 raise misfit(f"{path}.{name}".lstrip("."), "has been added, and the file's code does not use it")

@@ -67,6 +67,7 @@ def current_values(stored: StoredObject, live: Any) -> Iterator[tuple[StoredTens
         # The state holds the biases a second time, and these copies are the ones that a cell reports.
         yield from zip(untagged(state[1]), (live.input.bias, live.hidden.bias), strict=False)
         return
+    weights: tuple[Any, ...]
     if kind == EMBEDDING:
         weights = (untagged(state[1])[0], None)
     elif kind == LINEAR or isinstance(state[0], StoredTensor):

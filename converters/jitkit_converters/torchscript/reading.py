@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from jitkit_converters.errors import JitkitError, UnsupportedError
 from jitkit_converters.hub import Finding, Loaded
 from jitkit_converters.torchscript import packed
-from jitkit_converters.torchscript.building import Builder, is_number, stored_parameters
+from jitkit_converters.torchscript.building import Builder, is_number
 from jitkit_converters.torchscript.compilation import Translation, compile_classes, translate
 from jitkit_converters.torchscript.constants import ConstantPlan, plan_constants
 from jitkit_converters.torchscript.contents import RECORD, Contents, read_contents
@@ -23,11 +24,11 @@ from jitkit_converters.torchscript.library.dtypes import CODES, HALVES
 from jitkit_converters.torchscript.library.grids import Packed
 from jitkit_converters.torchscript.mobile import match_bytecode
 from jitkit_converters.torchscript.operators import advice_for
-from jitkit_converters.torchscript.origin import ArchiveOrigin
+from jitkit_converters.torchscript.origin import ArchiveOrigin, unheld_storages
 from jitkit_converters.torchscript.repairs import Repairs, is_frozen, plan_repairs
 from jitkit_converters.torchscript.shapes import OutputSizes, find_batch_literals, find_output_sizes
 from jitkit_converters.torchscript.signatures import signature_of, traced_batch_size, traced_inputs
-from jitkit_converters.torchscript.stored import StoredObject, StoredTensor, tensors_in, walk
+from jitkit_converters.torchscript.stored import StoredObject, StoredTensor, walk
 from jitkit_converters.torchscript.support import limited_steps
 from jitkit_converters.torchscript.syntax import constant_of, literal_of
 from jitkit_converters.torchscript.translation import literal
@@ -59,7 +60,9 @@ def read(path: Path) -> Loaded:
         stored, storages = read_contents(path)
         plan = make_plan(stored, storages)
         _check_runnable(plan, path)
-        with limited_steps(), torch.inference_mode(False), torch.device("cpu"):
+        # The mode that sets a default device slows every torch call, so it is entered only to undo the caller's.
+        on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+        with limited_steps(), torch.inference_mode(False), on_cpu:
             return _load(plan, stored, storages)
 
 
@@ -71,7 +74,7 @@ def make_plan(stored: Contents, storages: dict[str, Tensor]) -> Plan:
     dtypes = _float_dtypes(contents)
     dtype, halves = next(iter(dtypes), torch.float32), [each for each in dtypes if each in HALVES]
     repairs = plan_repairs(program, {CODES[each] for each in (dtype, *halves)}, dtype in HALVES)
-    constants = plan_constants(program, contents.constants, storages, bool(stored_parameters(contents)))
+    constants = plan_constants(contents, storages)
     batch = find_batch_literals(program, traced_batch_size(traced_inputs(contents)))
     outputs = find_output_sizes(program, root)
     replacements = {
@@ -91,7 +94,7 @@ def make_plan(stored: Contents, storages: dict[str, Tensor]) -> Plan:
 def _float_dtypes(contents: Contents) -> list[torch.dtype]:
     """The most used first."""
     sizes: Counter[torch.dtype] = Counter()
-    for tensor in tensors_in((contents.root, contents.constants)):
+    for tensor in contents.tensors:
         if tensor.quantizer:
             return [torch.float32]
         if tensor.storage.dtype in (torch.float32, torch.float64, *HALVES) and tensor.shape:
@@ -108,8 +111,9 @@ def _constant_text(index: int, stored: Any, plan: ConstantPlan, storages: dict[s
 
 
 def _unknown_classes(contents: Contents) -> Iterator[str]:
-    for value in walk((contents.root, contents.constants)):
-        if type(value) is StoredObject and (name := packed.custom_class(value)) and name not in packed.KNOWN:
+    bytecode = {value for value in walk(contents.bytecode) if type(value) is StoredObject}
+    for value in contents.objects:
+        if (name := packed.custom_class(value)) and name not in packed.KNOWN and value not in bytecode:
             yield name.replace(".", "::")
 
 
@@ -119,7 +123,7 @@ def _check_runnable(plan: Plan, path: Path) -> None:
         raise UnsupportedError(
             f"{path} uses operators or classes that jitkit cannot run: {', '.join(names)}.\n{advice_for(names)}", names
         )
-    if not any(source.methods for source in plan.contents.program.classes.values()):
+    if not any(source.methods for source in plan.contents.program.distinct_classes):
         raise JitkitError(
             f"{path} holds weights but no model (it is a tensor archive of libtorch, without any code).\n"
             f"Put them into the model they belong to: jitkit convert MODEL OUT --weights {path.name}"
@@ -153,9 +157,9 @@ def _load(plan: Plan, stored: Contents, storages: dict[str, Tensor]) -> Loaded:
         fields,
         matches,
         None if contents is stored else stored,
-        kept={},
+        kept=unheld_storages(contents, stored, plan.constants, matches, storages),
     )
-    return Loaded(module, origin=origin.keeping_unheld(module, storages), **fields)  # type: ignore[arg-type]
+    return Loaded(module, origin=origin, **fields)  # type: ignore[arg-type]
 
 
 def _build(plan: Plan, storages: dict[str, Tensor]) -> Any:
@@ -188,9 +192,7 @@ def _findings(plan: Plan, xnnpack: bool, quantized: bool) -> Iterator[Finding]:
     if plan.half:
         message = f"The file is in {plan.half}. Its weights train in float32, and are rounded again on saving."
         yield Finding("half_precision", message)
-    off = [
-        each for each in stored_parameters(contents) if each.storage.dtype.is_floating_point and not each.requires_grad
-    ]
+    off = [each for each in contents.parameters if each.storage.dtype.is_floating_point and not each.requires_grad]
     if off:
         message = (
             f"{len(off)} parameter(s) were saved with requires_grad off. They train now; --freeze holds them still."
@@ -202,7 +204,7 @@ def _findings(plan: Plan, xnnpack: bool, quantized: bool) -> Iterator[Finding]:
 
 def _frozen_message(plan: Plan) -> str:
     message = f"{len(plan.constants.names)} constants that the code uses as weights are parameters here."
-    if any(map(is_frozen, plan.contents.program.classes.values())):
+    if any(map(is_frozen, plan.contents.program.distinct_classes)):
         message += " The file is frozen: its BatchNorm was folded into other layers, and its dropout is gone."
     if plan.constants.shared:
         message += f" {plan.constants.shared} of them serve several layers, which therefore train as one."

@@ -73,7 +73,7 @@ def plan_repairs(program: Program, following: Collection[int], widened: bool) ->
         _repair_devices(repairs, function)
         for use in function.uses:
             _repair_dtypes(repairs, use, following, widened)
-    for source in program.classes.values():
+    for source in program.distinct_classes:
         # Most BatchNorm of a frozen file is folded away, so the rest keeps its statistics too.
         if source.kind == "module" and not is_frozen(source) and is_traced(source):
             for method in source.methods.values():

@@ -45,7 +45,7 @@ class BatchLiterals:
 def find_batch_literals(program: Program, traced_size: int | None) -> BatchLiterals:
     methods = [
         (traced, method)
-        for source in program.classes.values()
+        for source in program.distinct_classes
         if source.kind == "module"
         for traced in [is_traced(source)]
         for name, method in source.methods.items()

@@ -19,7 +19,15 @@ from jitkit_converters.torchscript.faults import printable
 from jitkit_converters.torchscript.library.grids import grid_of
 from jitkit_converters.torchscript.library.numbers import as_tensor
 from jitkit_converters.torchscript.objects import ScriptModule, call, python_name
-from jitkit_converters.torchscript.stored import Global, Reduced, StoredObject, StoredTensor, substituted, untagged
+from jitkit_converters.torchscript.stored import (
+    COMPOUNDS,
+    Global,
+    Reduced,
+    StoredObject,
+    StoredTensor,
+    substituted,
+    untagged,
+)
 from jitkit_converters.torchscript.storing import Storing
 from jitkit_converters.torchscript.syntax import Class
 
@@ -43,7 +51,7 @@ class Snapshot:
 
     def take(self, stored: Any, live: Any, path: str = "") -> Any:
         live = as_tensor(live)
-        if not isinstance(stored, StoredTensor | StoredObject | Reduced | list | tuple | dict):
+        if type(stored) not in COMPOUNDS:
             return stored if type(live) is type(stored) and repr(live) == repr(stored) else self._fresh(live, path)
         key = (id(stored), id(live))
         if key not in self._done:

@@ -78,10 +78,10 @@ class StoredTensor:
 
     def view(self, raw: Tensor) -> Tensor:
         """This tensor within the bytes of its storage. It shares their memory, but autograd sees no view."""
-        tensor = torch.empty(0, dtype=self.storage.dtype)
+        tensor = torch.empty(0, dtype=self.storage.dtype, device="cpu")
         if 0 in self.shape:
             return tensor.reshape(self.shape)
-        return tensor.set_(raw.untyped_storage(), self.offset, self.shape, self.strides)  # type: ignore[call-overload]
+        return tensor.set_(raw.untyped_storage(), self.offset, self.shape, self.strides)
 
 
 @dataclass(eq=False)
@@ -100,6 +100,9 @@ class Reduced:
     arguments: Any
 
 
+COMPOUNDS = {tuple, list, dict, StoredObject, StoredTensor, Reduced}
+
+
 def parts(value: Any) -> Any:
     """The values directly inside `value`."""
     kind = type(value)
@@ -114,13 +117,14 @@ def parts(value: Any) -> Any:
     return (value.quantizer or ()) if kind is StoredTensor else ()
 
 
-def walk(value: Any) -> Iterator[Any]:
+def walk(value: Any) -> list[Any]:
     """`value` and all inside it, in the pickle's order."""
-    pending = [value]
+    found, pending = [], [value]
     while pending:
-        value = pending.pop()
-        yield value
-        pending.extend(reversed(parts(value)))
+        found.append(value := pending.pop())
+        if type(value) in COMPOUNDS:
+            pending += parts(value)[::-1]
+    return found
 
 
 def tensors_in(value: Any) -> Iterator[StoredTensor]:

@@ -25,9 +25,6 @@ class Storing:
         self.moved: dict[StoredTensor, StoredTensor] = {}
         """After `settle`, the tensors that turned out not to fit beside the others of their storage."""
 
-    def places(self) -> set[tuple[object, ...]]:
-        return {stored.place for pairs in self._placed.values() for stored, _ in pairs}
-
     def place(self, stored: StoredTensor, value: Tensor) -> StoredTensor:
         """The record for `value` where `stored` was. A float keeps the stored precision."""
         storage = stored.storage

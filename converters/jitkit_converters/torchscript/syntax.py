@@ -31,6 +31,8 @@ _KEYWORDS = "|".join(keyword.kwlist)
 _MISPLACED_KEYWORD = re.compile(
     rf'"(?:\\.|[^"\\\n])*"?|((?<=[\w)]\.)(?:{_KEYWORDS})\b|\b(?:{_KEYWORDS})(?= : |=)|\b(?:async|await|nonlocal)\b)'
 )
+# One module class that names no other, and has no size that a new head could change in only one of its layers.
+_PLAIN_LAYER = re.compile(rb"(?!(?s:.*)(?:__torch__|Final|view|reshape))class (\w+)\(Module\):\n(?: .*\n)*")
 _EMPTY_CLASS = re.compile(r"^(class [\w()]+:)$(?!\n )", re.MULTILINE)
 
 
@@ -124,11 +126,18 @@ class Program:
     texts: dict[str, str] = field(default_factory=dict)
     """The code by the name of its entry, as it was parsed."""
     classes: dict[str, Class] = field(default_factory=dict)
+    """Several names may share one class: a trace repeats the same code for each layer of a kind."""
     functions: dict[str, Function] = field(default_factory=dict)
+    repeats: dict[str, list[str]] = field(default_factory=dict)
+    """For an entry, the others with the same class under another name. An edit of one is an edit of all."""
+
+    @property
+    def distinct_classes(self) -> list[Class]:
+        return [source for name, source in self.classes.items() if name == source.qualname]
 
     def all_functions(self) -> Iterator[tuple[Class | None, Function]]:
         yield from ((None, function) for function in self.functions.values())
-        for source in self.classes.values():
+        for source in self.distinct_classes:
             yield from ((source, method) for method in source.methods.values())
 
     def parse(self, file: str, data: bytes) -> list[ast.stmt]:
@@ -140,7 +149,7 @@ class Program:
         return [statement for statement in tree.body if not _is_preamble(statement)]
 
     def add_file(self, file: str, data: bytes) -> None:
-        package = file.partition("/")[2].removesuffix(".py").replace("/", ".")
+        package = _package(file)
         for node in self.parse(file, data):
             if isinstance(node, ast.FunctionDef):
                 self.functions[f"{package}.{node.name}"] = Function(node, file)
@@ -162,9 +171,24 @@ class Program:
 
 def parse_program(files: Mapping[str, bytes]) -> Program:
     program = Program()
+    layers: dict[bytes, Class] = {}
     for file, data in files.items():
+        package = _package(file)
+        nameless = data.replace(f"(self: {package}.".encode(), b"(self: ")
+        if first := layers.get(nameless):
+            program.texts[file] = data.decode()
+            program.classes[f"{package}.{first.name}"] = first
+            program.repeats.setdefault(first.file, []).append(file)
+            continue
         program.add_file(file, data)
+        layer = _PLAIN_LAYER.fullmatch(nameless)
+        if layer and KEYWORD_MARK not in program.texts[file] and f"{package}.{layer[1].decode()}" in program.classes:
+            layers[nameless] = program.classes[f"{package}.{layer[1].decode()}"]
     return program
+
+
+def _package(file: str) -> str:
+    return file.partition("/")[2].removesuffix(".py").replace("/", ".")
 
 
 def check_code_size(size: int) -> None:

@@ -314,7 +314,7 @@ class FunctionTranslation:
                 return PLAIN_TYPES["NoneType"]
         name = dotted(node) or ""
         if name in self.context.program.classes and self.context.program.classes[name].kind != "interface":
-            return f"classes[{name!a}]"
+            return f"classes[{self.context.program.classes[name].qualname!a}]"
         if name not in PLAIN_TYPES:
             raise self._refusal(node)
         return PLAIN_TYPES[name]

@@ -1,6 +1,5 @@
 """A reader for the pickles that libtorch writes. It imports nothing and calls nothing that a pickle names."""
 
-import math
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +27,7 @@ GLOBALS = {
     "__main__": {"TensorID", "IntList"},  # torch 1.1
 }
 UNREAD_TENSORS = {"_rebuild_sparse_tensor": "a sparse tensor", "QUInt4x2Storage": "a 4-bit tensor"}
+STOP, BINGET, BININT1, LONG_BINPUT = b".hKr"
 KEY_TYPES = (str, int, float, bool, complex, StoredTensor)
 CONTAINERS = (tuple, list, dict, StoredObject, Reduced)
 
@@ -60,12 +60,24 @@ class _Machine:
         self.storages: dict[tuple[str, str], Storage] = {}
 
     def run(self) -> Any:
-        data = self.data
-        while (code := data[self.position]) != ord("."):
-            self.position += 1
-            if code not in OPCODES:
+        data, memo, at = self.data, self.memo, 0
+        # The first three make up most of a pickle, and a call for each would double the time of this loop.
+        while (code := data[at]) != STOP:
+            if code == BINGET:
+                self.stack.append(memo[data[at + 1]])
+                at += 2
+            elif code == BININT1:
+                self.stack.append(data[at + 1])
+                at += 2
+            elif code == LONG_BINPUT:
+                memo[U32.unpack_from(data, at + 1)[0]] = self.stack[-1]
+                at += 5
+            elif code in OPCODES:
+                self.position = at + 1
+                OPCODES[code](self)
+                at = self.position
+            else:
                 raise Fault(f"a pickle has the instruction {code:#04x}, which libtorch does not write")
-            OPCODES[code](self)
         return self.stack.pop()
 
     def number(self, layout: struct.Struct) -> Any:
@@ -84,8 +96,8 @@ class _Machine:
     def line(self) -> str:
         return self.take(self.data.index(b"\n", self.position) + 1 - self.position)[:-1].decode()
 
-    def remember(self, layout: struct.Struct) -> None:
-        self.memo[self.number(layout)] = self.stack[-1]
+    def remember(self) -> None:
+        self.memo[self.number(U8)] = self.stack[-1]
 
     def mark(self) -> None:
         self.outer.append(self.stack)
@@ -165,15 +177,14 @@ def checked(tensor: StoredTensor) -> StoredTensor:
     if (
         (type(storage), type(shape), type(strides), type(tensor.requires_grad)) != (Storage, tuple, tuple, bool)
         or not len(shape) == len(strides) <= limits.TENSOR_AXES
-        or not all(type(number) is int and 0 <= number < 1 << 62 for number in numbers)
+        or set(map(type, numbers)) != {int}
+        or not 0 <= min(numbers) <= max(numbers) < 1 << 62
         or not (tensor.quantizer is None or _is_quantizer(tensor.quantizer))
     ):
         raise Fault("the description of a tensor is malformed")
     end = tensor.offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if 0 not in shape and end >= storage.numel:
         raise Fault(f"a tensor of shape {list(shape)} reaches beyond its storage {storage.entry}")
-    if math.prod(shape) > max(limits.FREE_EXPANSION_BYTES // 8, storage.numel):
-        raise OverLimit(f"a tensor declares the shape {list(shape)} over a storage of {storage.numel:,} numbers")
     return tensor
 
 
@@ -207,7 +218,6 @@ _STEPS: dict[bytes, Callable[[_Machine], Any]] = {
     b"N": lambda m: m.stack.append(None),
     b"\x88": lambda m: m.stack.append(True),
     b"\x89": lambda m: m.stack.append(False),
-    b"K": lambda m: m.stack.append(m.number(U8)),
     b"M": lambda m: m.stack.append(m.number(U16)),
     b"J": lambda m: m.stack.append(m.number(I32)),
     b"\x8a": lambda m: m.stack.append(int.from_bytes(m.take(m.number(U8)), "little", signed=True)),
@@ -226,9 +236,7 @@ _STEPS: dict[bytes, Callable[[_Machine], Any]] = {
     b"}": lambda m: m.stack.append({}),
     b"s": lambda m: m.update(m.last(2)),
     b"u": lambda m: m.update(m.marked()),
-    b"q": lambda m: m.remember(U8),
-    b"r": lambda m: m.remember(U32),
-    b"h": lambda m: m.stack.append(m.memo[m.number(U8)]),
+    b"q": _Machine.remember,
     b"j": lambda m: m.stack.append(m.memo[m.number(U32)]),
     b"c": _Machine.name_global,
     b"\x81": _Machine.new_object,

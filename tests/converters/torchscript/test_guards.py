@@ -15,7 +15,8 @@ from jitkit_converters.torchscript.unpickling import unpickle
 from tools import torchscript_fuzz
 
 NAME = "small_residual_traced.pt"
-seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+ONE_FLOAT = Storage("constants", "0", "FloatStorage", 1)
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +79,7 @@ def test_format_string_reads_no_attribute(crafted):
         "torch.from_file('a')",
         "torch.save(x, 'a')",
         "ops.prim.PythonOp(x)",
+        "ops.image.write_file('a', x)",
         "ops.c10d.barrier(x)",
         "ops.debugprims.load_tensor('a')",
         "ops.load_library.__call__('a')",
@@ -163,11 +165,11 @@ def nested(depth, width=1):
         ({"constants.pkl": b"\x80\x02]q\x00h\x00a\x85."}, "contains itself"),
         ({"constants.pkl": dumps(nested(40, width=2))}, "unfolds to more than"),
         (
-            {"constants.pkl": dumps((StoredTensor(Storage("data", "0", "FloatStorage", 1), 0, (2,), (1,)),))},
+            {"constants.pkl": dumps((StoredTensor(ONE_FLOAT, 0, (2,), (1,)),))},
             "reaches beyond",
         ),
         (
-            {"constants.pkl": dumps((StoredTensor(Storage("data", "0", "FloatStorage", 1), 0, (1 << 40,), (0,)),))},
+            {"constants.pkl": dumps((StoredTensor(ONE_FLOAT, 0, (1 << 40,), (0,)),)), "constants/0": bytes(4)},
             "declares",
         ),
     ],

@@ -190,6 +190,24 @@ def test_module_that_no_longer_fits_its_file_is_refused(name, layer, problem, ar
     assert not (tmp_path / "out.pt").exists()
 
 
+def test_parametrized_weight_is_saved_as_it_is_computed(archives, tmp_path):
+    model = jitkit.load(archives / "small_residual_traced.pt")
+    nn.utils.parametrize.register_parametrization(model.fc, "weight", nn.Softplus())
+    model.save(tmp_path / "out.pt")
+    assert_close(read_tensors(tmp_path / "out.pt")["fc.weight"], model.fc.weight.detach())
+
+
+def test_large_tensors_are_read_and_checked_by_other_threads(crafted):
+    weight = torch.randn(600, 600)
+    path = crafted("return x", parameters={"weight": weight})
+    assert torch.equal(read(path).module.weight, weight)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(JitkitError, match="checksum"):
+        read(path)
+
+
 def test_weight_beyond_half_precision_is_refused(archives, tmp_path):
     loaded = read(archives / "half.pt")
     loaded.module.fc.bias.data.fill_(1e6)

@@ -126,7 +126,7 @@ def append(items: list[Any], item: Any) -> list[Any]:
 
 @builtin("_set_item")
 def set_item(holder: Any, key: Any, value: Any) -> Any:
-    (list if isinstance(holder, list) else dict).__setitem__(holder, key, value)  # type: ignore[operator]
+    (list if isinstance(holder, list) else dict).__setitem__(holder, key, value)
     return holder
 
 

@@ -76,8 +76,8 @@ class Packed(nn.Module):
         grid = grid_of(weight)
         self.weight = nn.Parameter(weight.detach())
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach()))
-        self.register_buffer("scale", grid and grid.scale, persistent=False)
-        self.register_buffer("zero_point", grid and grid.zero_point, persistent=False)
+        self.register_buffer("scale", grid.scale if grid else None, persistent=False)
+        self.register_buffer("zero_point", grid.zero_point if grid else None, persistent=False)
         self.code = grid.code if grid else None
         self.settings = settings
         self.training = False

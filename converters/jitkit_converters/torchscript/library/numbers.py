@@ -195,7 +195,6 @@ builtins(
         "prim::NumToTensor": Number,
         "mathremainder": math.remainder,
         "divmod": divmod,
-        "Complex": lambda real, imaginary: complex(to_number(real), to_number(imaginary)),
     }
 )
 
@@ -214,6 +213,11 @@ def to_int(value: Any) -> Any:
 @builtin("Float", "FloatImplicit", "prim::Float")
 def to_float(value: Any) -> Any:
     return torch.sym_float(to_number(value))
+
+
+@builtin("Complex")
+def to_complex(real: Any, imaginary: Any) -> complex:
+    return complex(to_number(real), to_number(imaginary))
 
 
 @builtin("Bool", "prim::Bool")

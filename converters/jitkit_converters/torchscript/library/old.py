@@ -52,7 +52,7 @@ def logspace_of_a_hundred(start: Any, end: Any, steps: int | None = None, *base:
 def stft(x: Tensor, n_fft: int, *args: Any) -> Tensor:
     """Until torch 2.0, real input gave pairs of reals unless the call said otherwise. No version marks the change."""
     centered = len(args) > 4 and isinstance(args[4], str)
-    defaults = (None, None, None, *((True, "reflect") if centered else ()), False, None, None)
+    defaults: tuple[Any, ...] = (None, None, None, *((True, "reflect") if centered else ()), False, None, None)
     *settings, return_complex = (*args, *defaults[len(args) :])[: len(defaults)]
     spectrum = (aten.stft.center if centered else aten.stft.default)(x, n_fft, *settings, True, *args[len(defaults) :])
     if return_complex is None:

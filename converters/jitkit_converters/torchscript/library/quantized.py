@@ -185,7 +185,7 @@ def embed(packed: Packed, indices: Tensor, pruned: bool = False) -> Tensor:
 @builtin("quantized::embedding_bag_byte")
 def embed_bags(packed: Packed, indices: Tensor, offsets: Tensor | None = None, *rest: Any) -> Tensor:
     # The kernel always sums, whatever mode the call names.
-    *_, sample_weights, _mapping, last_offset = (*rest, *(False, 0, False, None, None, False)[len(rest) :])
+    sample_weights, last_offset = rest[3] if len(rest) > 3 else None, len(rest) > 5 and rest[5]
     offsets = offsets if indices.dim() == 1 else None
     weight = packed.rounded_weight()
     return F.embedding_bag(
@@ -230,7 +230,7 @@ def _recur(step: Callable[..., State], x: Any, states: State, cells: list[Packed
 
 
 def _cell(step: Callable[..., State], x: Tensor, state: State, from_input: Packed, from_hidden: Packed) -> State:
-    return step(dynamic_linear(x, from_input), dynamic_linear(state[0], from_hidden), state)
+    return step(dynamic_linear(x, from_input, True), dynamic_linear(state[0], from_hidden, True), state)
 
 
 # The calls also pass the biases, but torch uses those among the packed weights.

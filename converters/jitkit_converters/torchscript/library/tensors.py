@@ -36,7 +36,6 @@ builtins(
     {
         "prim::dtype": lambda x: CODES[x.dtype],
         "prim::layout": lambda x: LAYOUTS[as_tensor(x).layout],
-        "prim::shape": lambda x: size(x),
         "prim::type": lambda device: torch.device(device).type,
         "prim::index": lambda device: torch.device(device).index,
         "prim::tolist": lambda x, *_: Tensor.tolist(as_tensor(x)),
@@ -68,7 +67,7 @@ builtins(
 )
 
 
-@builtin("size")
+@builtin("size", "prim::shape")
 def size(x: Tensor, dim: int | None = None) -> Any:
     return list(as_tensor(x).shape) if dim is None else x.shape[dim]
 
