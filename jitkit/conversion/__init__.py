@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,17 +17,19 @@ from torch import Tensor, nn
 
 from jitkit import saving
 from jitkit.conversion import targets
-from jitkit.conversion.proof import Doubts, prove
+from jitkit.conversion.proof import Doubts, prove, required_sizes
 from jitkit.conversion.samples import Samples, are_separate, samples_for
 from jitkit.conversion.weights import load_weights as load_weights
 from jitkit.devices import device_of
 from jitkit.isolation import unchanged
+from jitkit.model import listed
 from jitkit.probes import GivenShapes, working_inputs
 from jitkit.saving import Saved
 from jitkit.state import find_state, name_of, record_of, state_of
 from jitkit_converters import formats, weights
 from jitkit_converters.capture.assumptions import doubtful_sizes
 from jitkit_converters.capture.program import Capture, CaptureError, FixedAxisError, capture, first_line
+from jitkit_converters.capture.renaming import with_safe_names
 from jitkit_converters.capture.samplewise import capture_samplewise
 from jitkit_converters.errors import JitkitError, UnsupportedError
 from jitkit_converters.hub import Finding
@@ -48,8 +50,8 @@ def save(
 ) -> Saved:
     """Write a loaded model, or any module, in the format that the suffix names. The result takes any batch size.
 
-    The file is loaded again and compared with `module` before it gets its name. `example_inputs` is a tensor or a
-    tuple of arguments; `input_shapes` gives sizes where there are none, and names for further free axes.
+    The file is loaded again and compared with `module` before it gets its name. `example_inputs` is a tensor, or
+    a tuple or dict of arguments; `input_shapes` gives sizes where there are none, and names for further free axes.
 
     A loaded model that stays in its own format changes only its weights, unless `free_batch` asks to repair its
     batch size too, or `opset` or `rebuild` asks for a file that is written afresh.
@@ -77,7 +79,8 @@ def save(
     try:
         return _convert(module, file, target, samples, opset, findings)
     except CaptureError as error:
-        raise JitkitError(f"Cannot convert {name_of(module)} to {file.name}: {error}\nNothing was written.") from error
+        guess = f"\nIts input was guessed to be {samples}; give it with --input-shape." if samples.guessed else ""
+        raise JitkitError(f"Cannot convert {name_of(module)} to {file.name}: {error}{guess}") from error
 
 
 def check_target(model: nn.Module, path: str | os.PathLike[str], example_inputs: Any = None) -> None:
@@ -116,28 +119,43 @@ def _convert(
 ) -> Saved:
     state = find_state(module)
     outputs = tuple(spec.name for spec in state.loaded.signature.outputs) if state and state.format == "onnx" else ()
+    safe, renamed = with_safe_names(module)
+    if renamed:
+        changes = listed([f"{old!a} is {new}" for old, new in renamed.items()])
+        findings.append(Finding("renamed", f"Names that cannot stand in code were changed: {changes}."))
     with unchanged(module):
-        captured, samples = _capture(module, samples, outputs)
+        captured, samples = _capture(safe, samples, outputs, _declares_its_batch(module))
         doubts = doubtful_sizes(captured)
-    if not samples.batch_axes:
-        findings.append(Finding("batch_kept", "The model has no axis of separate samples, so its shapes are kept."))
+    if target in ("torchscript", "source"):
+        captured = replace(captured, required=required_sizes(captured, samples))
     if captured.forward is not None:
         doubts += [(axis, _LARGE_BATCH) for axis in samples.batch_axes]
-        message = (
-            "The model runs sample by sample. The new file takes a whole batch, and train() changes nothing in it."
-        )
-        findings.append(Finding("training_code_lost", message))
+    findings += _caveats(captured, samples)
+    record, source = _record(module, samples), state.format if state else None
 
     def write(staged: Path) -> list[Finding]:
         with unchanged(module):
-            return findings + targets.write(
-                target, captured, staged, _record(module, samples), opset, state and state.format
-            )
+            return findings + targets.write(target, captured, staged, record, opset, source)
 
     return _write_proven(module, file, target, samples, doubts, write)
 
 
-def _capture(module: nn.Module, samples: Samples, outputs: tuple[str, ...]) -> tuple[Capture, Samples]:
+def _caveats(captured: Capture, samples: Samples) -> Iterator[Finding]:
+    if samples.guessed:
+        message = (
+            f"The file does not say what it takes, so it was converted for {samples}. --input-shape gives another."
+        )
+        yield Finding("input_shape_guessed", message)
+    if not samples.batch_axes:
+        yield Finding("batch_kept", "The model has no axis of separate samples, so its shapes are kept.")
+    if captured.forward is not None:
+        message = (
+            "The model runs sample by sample. The new file takes a whole batch, and train() changes nothing in it."
+        )
+        yield Finding("training_code_lost", message)
+
+
+def _capture(module: nn.Module, samples: Samples, outputs: tuple[str, ...], declared: bool) -> tuple[Capture, Samples]:
     try:
         return capture(module, samples.example(outputs)), samples
     except FixedAxisError as error:
@@ -146,7 +164,7 @@ def _capture(module: nn.Module, samples: Samples, outputs: tuple[str, ...]) -> t
     if are_separate(module, samples):
         with suppress(CaptureError):
             return capture_samplewise(module, samples.example(outputs), samples.batch_axes), samples
-    elif _declares_its_batch(module):
+    elif declared:
         # The file itself declares this size, so nothing is lost by keeping it.
         fixed = samples.without_batch()
         return capture(module, fixed.example(outputs)), fixed
@@ -187,7 +205,7 @@ def _write_proven(
 
 def _record(module: nn.Module, samples: Samples) -> str | None:
     """TorchScript and source declare no shapes, so the record keeps the one that is known here."""
-    record, first = record_of(module), next(iter(samples.inputs), None)
+    record, first = record_of(module), None if samples.guessed else next(iter(samples.inputs), None)
     if (
         record.input_shape is None
         and isinstance(first, Tensor)

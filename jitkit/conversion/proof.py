@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from jitkit.conversion.samples import Samples, run
 from jitkit.difference import difference
 from jitkit.isolation import evaluating
 from jitkit.state import find_state
-from jitkit_converters.capture.program import CaptureError, first_line, plain_output
+from jitkit_converters.capture.program import Capture, CaptureError, first_line, plain_output
 from jitkit_converters.hub import Finding
 
 TOLERANCE = 1e-3
@@ -47,7 +48,7 @@ def prove(
     cheap = [each for each in doubts if _elements(samples, *each) <= _MOST_ELEMENTS][:_MOST_DOUBTS]
     with evaluating(module):
         trials = list(_trials(module, samples, cheap))
-    largest = 0.0
+    largest, tolerance = 0.0, tolerance_of(module)
     for trial in trials:
         shapes = ", ".join(str(list(x.shape) if isinstance(x, Tensor) else x) for x in tree_leaves(trial.inputs))
         try:
@@ -58,15 +59,46 @@ def prove(
                 f"the result fails on inputs like {shapes}: {first_line(error)}\n{_cause(module, trial)}"
             ) from error
         gap = difference(_present(actual), _present(trial.expected))
-        if not gap.within(tolerance_of(module)):
+        if not gap.within(tolerance):
             raise CaptureError(
-                f"on inputs like {shapes} the result differs from it by {gap.absolute:.3g}, which is {gap.relative:.3g} "
-                f"of the largest output (allowed: {tolerance_of(module):g}).\n{_cause(module, trial)}"
+                f"on inputs like {shapes} the result differs from it by {gap.absolute:.3g}, which is "
+                f"{gap.relative:.3g} of the largest output (allowed: {tolerance:g}).\n{_cause(module, trial)}"
             )
         largest = max(largest, gap.absolute)
     unchecked = ", ".join(f"{axis}={size}" for axis, size in doubts if (axis, size) not in cheap)
     message = f"The model's code may take another path at {unchecked}, where the new file was not compared with it."
     return largest, [Finding("size_unchecked", message)] if unchecked else []
+
+
+def required_sizes(captured: Capture, samples: Samples) -> tuple[tuple[int, int], ...]:
+    """The fixed axes at whose other sizes the graph runs but is not the model, as where it unrolled a loop.
+
+    TorchScript and Python declare no shapes, so their code has to check these.
+    """
+    by_size: dict[int, list[tuple[int, int]]] = {}
+    for position, (leaf, free) in enumerate(zip(tree_leaves(samples.inputs), samples.free, strict=True)):
+        for axis, size in enumerate(leaf.shape if isinstance(leaf, Tensor) else ()):
+            by_size.setdefault(size, []).extend([] if axis in free else [(position, axis)])
+    required: dict[tuple[int, int], None] = {}
+    for size, axes in by_size.items():
+        groups = dict.fromkeys([*((each,) for each in axes), tuple(axes)]) if axes else {}
+        for group, other in itertools.product(groups, {size + 1, 2 * size, size // 2 or 3}):
+            if required.keys().isdisjoint(group) and _differs_at(captured, samples, group, other):
+                required |= dict.fromkeys(group)
+    return tuple(required)
+
+
+def _differs_at(captured: Capture, samples: Samples, axes: tuple[tuple[int, int], ...], size: int) -> bool:
+    free = tuple(each | {axis: "" for leaf, axis in axes if leaf == i} for i, each in enumerate(samples.free))
+    inputs = replace(samples, free=free).make(samples.sizes(2) | {"": size}, 0)
+    try:
+        with evaluating(captured.module):
+            expected = _copied(run(captured.module, inputs))
+        with evaluating(captured.module):
+            actual = _copied(captured.run(inputs))
+    except Exception:  # A size that either of them refuses gives no wrong answer.
+        return False
+    return not difference(_present(actual), _present(expected)).within(tolerance_of(captured.module))
 
 
 def _trials(module: nn.Module, samples: Samples, doubts: Doubts) -> Iterator[Trial]:
@@ -93,7 +125,7 @@ def _trials(module: nn.Module, samples: Samples, doubts: Doubts) -> Iterator[Tri
 def _with_value(samples: Samples, position: int, value: int) -> Samples:
     leaves, structure = tree_flatten(samples.inputs)
     leaves[position] = value
-    return Samples(structure.unflatten(leaves), samples.names, samples.free, samples.batch_axes)
+    return replace(samples, inputs=structure.unflatten(leaves))
 
 
 def _elements(samples: Samples, axis: str | int, size: int) -> int:

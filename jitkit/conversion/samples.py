@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from jitkit_converters.hub import Axis
 BATCH = "batch"
 _MOST_ATTEMPTS = 64
 _SAME_SAMPLE = 1e-2
+_USUAL_SIDE = 224
 Axes = tuple[dict[int, str], ...]
 
 
@@ -35,6 +36,17 @@ class Samples:
     """For each leaf of `inputs`, the names of its free axes."""
     batch_axes: frozenset[str]
     """The names that mean the batch; a file may have several for it."""
+    guessed: bool = False
+    """Whether the shapes of `inputs` were found by trying."""
+
+    def __str__(self) -> str:
+        shapes = [
+            ",".join(free.get(axis, str(size)) for axis, size in enumerate(leaf.shape))
+            if isinstance(leaf, Tensor)
+            else f"={leaf}"
+            for leaf, free in zip(tree_leaves(self.inputs), self.free, strict=True)
+        ]
+        return " and ".join(shapes)
 
     def size(self, axis: str) -> int:
         pairs = zip(tree_leaves(self.inputs), self.free, strict=True)
@@ -65,7 +77,7 @@ class Samples:
 
     def without_batch(self) -> Samples:
         free = tuple({axis: name for axis, name in each.items() if name not in self.batch_axes} for each in self.free)
-        return Samples(self.inputs, self.names, free, frozenset())
+        return replace(self, free=free, batch_axes=frozenset())
 
     def example(self, output_names: tuple[str, ...] = ()) -> Example:
         # The tracer takes a size of 0 or 1 to be fixed.
@@ -79,6 +91,9 @@ def samples_for(module: nn.Module, example_inputs: Any, input_shapes: GivenShape
     declared = [spec.shape for spec in specs] + [None] * len(inputs)
     if not input_shapes and (state := find_state(module)):
         declared[: len(specs)] = [spec.shape for spec in state.loaded.signature.inputs[: len(specs)]]
+    guessed = example_inputs is None and any(spec.shape is None and spec.value is None for spec in specs)
+    if guessed and (images := _usual_images(module, inputs)) is not None:
+        inputs, declared = images, [(*images[0].shape[:2], "height", "width")]
     shapes = [
         shape if leaf is value else None
         for value, shape in zip(inputs, declared, strict=False)
@@ -87,10 +102,10 @@ def samples_for(module: nn.Module, example_inputs: Any, input_shapes: GivenShape
     leaves, names = tree_leaves(inputs), _input_names(module, len(inputs))
     named = tuple(_named_axes(leaf, shape, i) for i, (leaf, shape) in enumerate(zip(leaves, shapes, strict=True)))
     for free, batch_axes in itertools.islice(_readings(leaves, named), _MOST_ATTEMPTS):
-        samples = Samples(inputs, names, free, batch_axes)
+        samples = Samples(inputs, names, free, batch_axes, guessed)
         if _is_batch(module, samples):
             return samples
-    return Samples(inputs, names, named, frozenset())
+    return Samples(inputs, names, named, frozenset(), guessed)
 
 
 def are_separate(module: nn.Module, samples: Samples) -> bool:
@@ -117,6 +132,7 @@ def run(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
 
 def _known_inputs(module: nn.Module, example: Any, input_shapes: GivenShapes) -> tuple[Any, ...]:
     if example is not None:
+        example = _by_position(module, example) if isinstance(example, Mapping) else example
         inputs = tuple(example) if isinstance(example, tuple | list) else (example,)
         inputs = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), inputs)
     elif (inputs := working_inputs(module, input_shapes)) is None:  # type: ignore[assignment]
@@ -131,6 +147,25 @@ def _known_inputs(module: nn.Module, example: Any, input_shapes: GivenShapes) ->
             f"{name_of(module)} does not run on inputs like {shapes}: {first_line(error)}\n{advice}"
         ) from error
     return inputs
+
+
+def _usual_images(module: nn.Module, found: tuple[Any, ...]) -> tuple[Tensor] | None:
+    """Images of the usual size, if the model takes those as well as the smaller ones that were found by trying."""
+    if len(found) != 1 or not isinstance(found[0], Tensor) or found[0].dim() != 4 or found[0].shape[2] == _USUAL_SIDE:
+        return None
+    images = torch.rand(*found[0].shape[:2], _USUAL_SIDE, _USUAL_SIDE, generator=torch.Generator().manual_seed(0))
+    try:
+        with evaluating(module):
+            run(module, (images,))
+    except Exception:  # The model's own code may raise anything.
+        return None
+    return (images,)
+
+
+def _by_position(module: nn.Module, given: Mapping[str, Any]) -> tuple[Any, ...]:
+    """A dict holds the arguments by name, if its keys are the names of the first ones; otherwise it is one argument."""
+    names = _input_names(module, len(given))
+    return tuple(given[name] for name in names) if set(names) == set(given) else (dict(given),)
 
 
 def _input_names(module: nn.Module, count: int) -> tuple[str, ...]:

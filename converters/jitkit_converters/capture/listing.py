@@ -56,7 +56,7 @@ class _Copier:
     """Copies an exported program into a listing's form."""
 
     def __init__(self, capture: Capture, state: dict[str, Tensor], constants: dict[str, Tensor]) -> None:
-        self._example = capture.example
+        self._example, self._required = capture.example, capture.required
         self._modules = {name for name, _ in capture.module.named_modules(remove_duplicate=False)}
         self._state = state
         self._constants = constants
@@ -89,6 +89,9 @@ class _Copier:
                         raise CaptureError("its inputs must be tensors or integers, or tuples, lists or dicts of them.")
                     node = self._graph.call_function(operator.getitem, (node, key))
                 leaves.append(node)
+        for leaf, axis in self._required:
+            size = pytree.tree_leaves(self._example.inputs)[leaf].shape[axis]
+            self._graph.call_function(nodes.require_size, (leaves[leaf], axis, size))
         return leaves
 
     def _read(self, name: str, program: ExportedProgram) -> Node:

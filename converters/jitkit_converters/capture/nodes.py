@@ -23,6 +23,10 @@ def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
     return if_true if condition else if_false
 
 
+def require_size(tensor: Any, axis: int, size: int) -> None:
+    assert tensor.shape[axis] == size
+
+
 def conditions(node: Node) -> Conditions:
     """The values that must be true or false for `node` to run, outermost first."""
     return tuple(node.meta.get("conditions", ()))
@@ -49,7 +53,8 @@ def operator_name(node: Any) -> str:
 
 
 def mutates(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    """Whether the node matters apart from its result."""
+    return node.target is require_size or (isinstance(node.target, OpOverload) and node.target._schema.is_mutable)
 
 
 def by_keyword(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

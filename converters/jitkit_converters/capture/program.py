@@ -59,6 +59,13 @@ class Capture:
     """The module in eval mode."""
     forward: Forward | None = None
     """What was captured in place of the module's own code."""
+    required: tuple[tuple[int, int], ...] = ()
+    """The leaves and axes of the input at whose other sizes the graph would run, and be wrong."""
+
+    def run(self, inputs: tuple[Any, ...]) -> Any:
+        """The graph's outputs in a row, with no check of the inputs' shapes."""
+        results = self.program.graph_module(*stored_tensors(self.module, self.program), *pytree.tree_leaves(inputs))
+        return results[len(results) - self.program.call_spec.out_spec.num_leaves :]
 
     def input_values(self) -> list[Any]:
         """Each leaf of the inputs as the graph sees it, with symbols for free sizes."""
@@ -87,6 +94,11 @@ def capture(module: nn.Module, example: Example, forward: Forward | None = None)
 
 def export(module: nn.Module, example: Example, *, training: bool, forward: Forward | None = None) -> ExportedProgram:
     leaves, structure = pytree.tree_flatten(example.inputs)
+    keys = (
+        str(getattr(step, "key", "")) for path, _ in pytree.tree_flatten_with_path(example.inputs)[0] for step in path
+    )
+    if not all(map(is_harmless, keys)):
+        raise CaptureError("a key of its input holds quotes or control characters, which torch's exporter would run.")
     # One tensor given twice would become one input.
     inputs = structure.unflatten([leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves])
     shapes = structure.unflatten([_dynamism(leaf, free) for leaf, free in zip(leaves, example.free, strict=True)])
@@ -106,9 +118,21 @@ def export(module: nn.Module, example: Example, *, training: bool, forward: Forw
         raise CaptureError(f"torch.export cannot capture it: {first_line(error)}") from error
 
 
+def stored_tensors(module: nn.Module, program: ExportedProgram) -> list[Any]:
+    """What the program's graph takes before the caller's inputs, as `module` holds it now."""
+    held = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+    held = program.constants | held
+    return [held[spec.target] for spec in program.graph_signature.input_specs if spec.target is not None]
+
+
 def causes(error: BaseException) -> list[BaseException]:
     """`error`, and each that it was raised from."""
     return [error, *(causes(error.__cause__) if error.__cause__ else ())]
+
+
+def is_harmless(name: str) -> bool:
+    """Whether `name` stays inside quotes that it is pasted between."""
+    return name.isprintable() and not any(mark in name for mark in "\"'\\")
 
 
 def first_line(error: BaseException) -> str:

@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.export import ExportedProgram
+from torch import nn
 from torch.utils import _pytree as pytree
 
-from jitkit_converters.capture.program import Capture, Example, capture, export, in_mode, quiet
+from jitkit_converters.capture.program import Capture, Example, capture, export, in_mode, quiet, stored_tensors
 from jitkit_converters.capture.recurrent import RECURRENT
 
 _WITHOUT_BATCHING_RULE = (*RECURRENT, torch.ops.aten.scaled_dot_product_attention.default)
@@ -32,7 +31,7 @@ def capture_samplewise(module: nn.Module, example: Example, batch_axes: Collecti
         output_axes = list(map(_grown_axis, *(pytree.tree_leaves(module(*each.inputs)) for each in (single, example))))
 
     def forward(self: nn.Module, *inputs: Any) -> Any:
-        stored = _stored_tensors(self, program)
+        stored = stored_tensors(self, program)
         samples = [
             leaf if axis is None else leaf.unsqueeze(axis + 1)
             for leaf, axis in zip(pytree.tree_leaves(inputs), axes, strict=True)
@@ -50,9 +49,3 @@ def capture_samplewise(module: nn.Module, example: Example, batch_axes: Collecti
 def _grown_axis(single: Any, several: Any) -> int | None:
     pairs = zip(getattr(single, "shape", ()), getattr(several, "shape", ()), strict=False)
     return next((axis for axis, (one, more) in enumerate(pairs) if one != more), None)
-
-
-def _stored_tensors(module: nn.Module, program: ExportedProgram) -> list[Tensor]:
-    own = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
-    names = [spec.target for spec in program.graph_signature.input_specs if spec.target is not None]
-    return [(program.constants | own)[name] for name in names]

@@ -39,7 +39,7 @@ DTYPES: dict[int, torch.dtype] = {
 }
 
 _SIZE_WORDS = re.compile(
-    r"[A-Z]\w*|[su]\d+|z?u?f\d+|oo|zoo|int_oo|true|false|floor|ceiling|min|max|abs|round|int|float|math|torch"
+    r"[su]\d+|z?u?f\d+|oo|zoo|int_oo|true|false|floor|ceiling|min|max|abs|round|int|float|math|torch"
     r"|size|stride|storage_offset|shape|ndim|dim|numel|trunc|ceil|sqrt|isfinite|_?sym_[a-z]+"
 )
 _SIZE_SYNTAX = (ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Tuple)
@@ -195,7 +195,8 @@ def _is_about_sizes(text: str) -> bool:
         word = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
         if not isinstance(node, _SIZE_SYNTAX + _SIZE_OPERATIONS + _SIZE_SIGNS):
             return False
-        if word is not None and not _SIZE_WORDS.fullmatch(word):
+        is_of_sympy = isinstance(node, ast.Name) and node.id[0].isupper()
+        if word is not None and not is_of_sympy and not _SIZE_WORDS.fullmatch(word):
             return False
         # sympy evaluates a string that one of its functions is given.
         is_text = isinstance(node, ast.Constant) and isinstance(node.value, str | bytes) and id(node) not in keys

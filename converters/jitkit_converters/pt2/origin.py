@@ -173,6 +173,7 @@ class ProgramOrigin:
     def _export_again(self, module: nn.Module, path: Path, metadata: str | None) -> list[Finding]:
         """A program records the shape of each value, so one with a new head is captured afresh."""
         from jitkit_converters.capture.program import CaptureError, Example, capture
+        from jitkit_converters.capture.renaming import with_safe_names
         from jitkit_converters.pt2 import fresh
 
         loaded = self.loaded(module, self.translation())
@@ -181,7 +182,9 @@ class ProgramOrigin:
             raise JitkitError(f"{path.name} cannot be exported with its new head from here. Save it as .onnx or .pt.")
         free = tuple({i: size for i, size in enumerate(spec.shape or ()) if isinstance(size, str)} for spec in specs)
         try:
-            captured = capture(module, Example(loaded.example_inputs, tuple(spec.name for spec in specs), free))
+            captured = capture(
+                with_safe_names(module)[0], Example(loaded.example_inputs, tuple(spec.name for spec in specs), free)
+            )
             fresh.write(captured, path, metadata or loaded.metadata)
         except CaptureError as error:
             raise JitkitError(f"{path.name} cannot be written with its new head: {error}") from error

@@ -1,4 +1,4 @@
-"""An exported program's graph as a Python function. No text of the file reaches that code, except as a quoted string."""
+"""An exported program's graph as a Python function. Its text reaches that code only as identifiers and strings."""
 
 from __future__ import annotations
 
@@ -6,19 +6,17 @@ import json
 import math
 import operator
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from jitkit_converters.batch import batch_size
 from jitkit_converters.capture.names import identifier, identifiers, is_plain
-from jitkit_converters.errors import JitkitError
-from jitkit_converters.pt2 import repairs
+from jitkit_converters.pt2 import repairs, runtime
 from jitkit_converters.pt2.archive import DTYPES
 from jitkit_converters.pt2.repairs import Json
 
@@ -74,8 +72,7 @@ class Leaf:
 class _Translator:
     def __init__(self, stored_batch: int | None, half: torch.dtype | None) -> None:
         self._batch, self._half = stored_batch, half
-        self._scope: dict[str, Any] = {"torch": torch, "batch_size": batch_size, "require": _require}
-        self._scope |= {"device_of": _device_of, "cast": _cast, "float_type": _float_type}
+        self._scope = dict(runtime.SCOPE)
         self._names: dict[str, str] = {}
         self._lines: list[str] = []
         self._missing: dict[str, None] = {}
@@ -88,6 +85,9 @@ class _Translator:
         call = module["module_call_graph"][0]["signature"]
         given = [spec for spec in specs["input_specs"] if "user_input" in spec or "constant_input" in spec]
         inputs = self._inputs(call, [Leaf(_argument_of(spec)) for spec in given])
+        for leaf in (_argument_of(spec) for spec in given):
+            if "as_tensor" in leaf:
+                self._check_shape(leaf["as_tensor"]["name"], graph)
         for spec in specs["input_specs"]:
             self._stored(spec)
         self._states = {
@@ -98,12 +98,9 @@ class _Translator:
         for spec in specs["output_specs"]:
             self._write_back(spec)
         tree = _unflatten(json.loads(call["out_spec"])[1], iter(results))
-        self._emit(
-            f"return cast({self._nested(tree)}, torch.float32, called_with)"
-            if self._half
-            else f"return {self._nested(tree)}"
-        )
-        code = "\n".join([f"def run({', '.join(['self', *inputs])}):", *self._lines, ""])
+        result = self._nested(tree)
+        self._emit(f"return cast({result}, torch.float32, called_with)" if self._half else f"return {result}")
+        code = "\n".join([f"def run({', '.join(['self', *inputs])}):", *_releasing(self._lines), ""])
         keys = list(tree) if isinstance(tree, dict) and len(tree) == len(results) else []
         names = keys or ["output" if len(results) == 1 else f"output_{index}" for index in range(len(results))]
         outputs = [(str(name), leaf.argument) for name, leaf in zip(names, results, strict=True)]
@@ -113,7 +110,7 @@ class _Translator:
         self._lines.append("    " * self._depth + line)
 
     def _define(self, name: str) -> str:
-        self._names[name] = f"_{identifier(name)}_{len(self._lines)}_{len(self._names)}"
+        self._names[name] = f"_{identifier(name)}__{len(self._lines)}_{len(self._names)}"
         return self._names[name]
 
     def _inputs(self, call: Json, leaves: list[Leaf]) -> dict[str, Any]:
@@ -139,6 +136,14 @@ class _Translator:
         else:
             self._emit(f"require({text}, {self._value(tree.argument)}, {parameter!a})")
 
+    def _check_shape(self, name: str, graph: Json) -> None:
+        """A graph may run at a size that it was not exported for, and be wrong there."""
+        sizes = [size.get("as_int") for size in graph["tensor_values"][name]["sizes"]]
+        fixed = [
+            None if size is None or (axis < 2 and size == self._batch) else int(size) for axis, size in enumerate(sizes)
+        ]
+        self._emit(f"require_shape({self._names[name]}, {fixed})")
+
     def _stored(self, spec: Json) -> None:
         ((kind, fields),) = spec.items()
         if kind in ("parameter", "buffer", "tensor_constant"):
@@ -152,10 +157,8 @@ class _Translator:
         ((kind, fields),) = spec.items()
         if kind in ("buffer_mutation", "user_input_mutation"):
             key = fields.get("buffer_name")
-            target, value = (
-                _path(key) if key else self._names[fields["user_input_name"]],
-                self._names[fields["arg"]["name"]],
-            )
+            target = _path(key) if key else self._names[fields["user_input_name"]]
+            value = self._names[fields["arg"]["name"]]
             counts = " and self.training" if key and key.endswith("num_batches_tracked") else ""
             self._emit(f"if {target} is not {value}{counts}: {target}.detach().copy_({value}.detach())")
         elif kind != "user_output":
@@ -185,29 +188,21 @@ class _Translator:
             self._missing[ascii(node["target"].removeprefix("torch.ops."))[1:-1][:100]] = None
             return "None"
         if not isinstance(function, OpOverload):
-            return f"{self._global(function, function.__name__)}({', '.join(self._value(each['arg']) for each in node['inputs'])})"
+            operands = ", ".join(self._value(each["arg"]) for each in node["inputs"])
+            return f"{self._global(function, function.__name__)}({operands})"
         given = {name: self._value(argument) for name, argument in repairs.arguments(node).items()}
         self._repair(node, given)
         if (text := self._training_form(node, given)) is not None:
             return text
-        parts: list[str] = []
-        for index, argument in enumerate(function._schema.arguments):
-            if argument.name in given:
-                by_position = (
-                    not argument.kwarg_only and index == len(parts) and not any("=" in each[:1] for each in parts)
-                )
-                parts.append(
-                    given.pop(argument.name) if by_position else f"={argument.name}={given.pop(argument.name)}"
-                )
-        if given:
-            self._missing[f"{function} with the argument {identifier(next(iter(given)))}"] = None
-        text = f"{self._global(function, str(function))}({', '.join(each.removeprefix('=') for each in parts)})"
-        counter = next(repairs.value_names(node["inputs"]), None)
-        return (
-            f"{text} if self.training else {parts[0]}"
-            if counter in self._counters and function._schema.is_mutable
-            else text
-        )
+        names = [argument.name for argument in function._schema.arguments]
+        if unknown := given.keys() - names:
+            self._missing[f"{function} with the argument {identifier(min(unknown))}"] = None
+        leading = takewhile(lambda each: each.name in given and not each.kwarg_only, function._schema.arguments)
+        parts = [given.pop(each.name) for each in leading]
+        parts += [f"{name}={given[name]}" for name in names if name in given]
+        text = f"{self._global(function, str(function))}({', '.join(parts)})"
+        counts = function._schema.is_mutable and next(repairs.value_names(node["inputs"]), None) in self._counters
+        return f"{text} if self.training else {parts[0]}" if counts else text
 
     def _global(self, function: Any, name: str) -> str:
         name = "_" + re.sub(r"\W", "_", name.removesuffix(".default"))
@@ -256,9 +251,8 @@ class _Translator:
             self._missing[f"higher_order.{identifier(name)}"] = None
         outputs = node["outputs"]
         is_list = len(outputs) == 1 and next(iter(outputs[0])) in _LISTS
-        self._emit(
-            f"{self._target(outputs[0]) if is_list else '[' + ', '.join(map(self._target, outputs)) + ']'} = _results"
-        )
+        targets = self._target(outputs[0]) if is_list else f"[{', '.join(map(self._target, outputs))}]"
+        self._emit(f"{targets} = _results")
 
     def _block(self, header: str, body: Json, operands: str) -> None:
         graph, outer = body["as_graph"]["graph"], dict(self._names)
@@ -312,6 +306,21 @@ _LITERALS: dict[str, Any] = {
 }
 
 
+def _releasing(lines: list[str]) -> Iterator[str]:
+    """The lines, with each value deleted after its last use: otherwise a call would hold all of them at once."""
+    local = re.compile(r"\b_\w+__\d+_\d+\b")
+    outermost = [index for index, line in enumerate(lines) if re.match(r"    (?!if |else:|with )\S", line)]
+    defined = {
+        name for index in outermost for name in local.findall(lines[index].partition(" = ")[0]) if " = " in lines[index]
+    }
+    last_use = {name: index for index, line in enumerate(lines) for name in local.findall(line) if name in defined}
+    ending: dict[int, list[str]] = {}
+    for name, index in last_use.items():
+        ending.setdefault(outermost[bisect_left(outermost, index)], []).append(name)
+    for index, line in enumerate(lines):
+        yield f"{line}; del {', '.join(ending[index])}" if index in ending and index < len(lines) - 1 else line
+
+
 def _operator(target: str) -> OpOverload | None:
     match = re.fullmatch(r"torch\.ops\.(\w+)\.(\w+)\.(\w+)", target, re.ASCII)
     if match is None or match[1] not in _NAMESPACES or _FORBIDDEN.fullmatch(match[2]):
@@ -351,23 +360,3 @@ def _unflatten(spec: Json, leaves: Iterator[Leaf]) -> Any:
     if isinstance(keys, list) and len(keys) == len(children) and all(type(key) in (str, int) for key in keys):
         return dict(zip(keys, children, strict=True))
     return tuple(children)
-
-
-def _require(given: Any, exported: Any, name: str) -> None:
-    if given != exported:
-        raise JitkitError(f"The program was exported for {name}={exported!r}, and cannot take {given!r}.")
-
-
-def _device_of(module: nn.Module, inputs: list[Any]) -> torch.device:
-    tensors = (leaf for source in (tree_leaves(inputs), module.parameters()) for leaf in source)
-    return next((each.device for each in tensors if isinstance(each, Tensor)), torch.device("cpu"))
-
-
-def _float_type(inputs: list[Any], stored: torch.dtype) -> torch.dtype:
-    return next(
-        (each.dtype for each in tree_leaves(inputs) if isinstance(each, Tensor) and each.is_floating_point()), stored
-    )
-
-
-def _cast(values: Any, before: torch.dtype, after: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(after) if tensor.dtype == before else tensor, values)

@@ -174,7 +174,7 @@ class _Classes:
                 )
 
 
-_NO_NAMES = ("Module", "Sequential", "Block", "GraphModule", "OnnxModule", "ExportedModel")
+_NO_NAMES = ("Module", "Sequential", "Block", "GraphModule", "OnnxModule", "ExportedModel", "Twin")
 
 
 def _attribute(owner: str, name: str) -> str:

@@ -100,6 +100,10 @@ class Speller:
         if node.target is nodes.choose:
             condition, if_true, if_false = (self.text(each, COMPARISON) for each in args)
             return Expression(f"{if_true} if {condition} else {if_false}", CHOICE)
+        if node.target is nodes.require_size:
+            return Expression(
+                f'assert {self.text(args[0], ATOM)}.shape[{args[1]}] == {args[2]}, "written for this size"'
+            )
         if node.target is operator.getitem:
             return Expression(f"{self.text(args[0], ATOM)}[{self.text(args[1])}]")
         if name in _INFIX:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common as passes
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from jitkit_converters.capture.names import unused
@@ -26,8 +28,10 @@ _LARGEST_INLINE = 2**31 - 2**26  # Protobuf's limit, less room for the graph.
 def write(capture: Capture, path: Path, metadata: str | None, opset: int | None = None) -> list[Finding]:
     opset = opset or EXPORTED
     with quiet():
-        model = _translate(capture, max(opset, EXPORTED))
+        with _dropout_switched_on(capture.program):
+            model = _translate(capture, max(opset, EXPORTED))
         _tidy_around_weights(model, capture.program.state_dict)
+        _switch_off_dropout(model)
         lower(model, opset)
         _name_interface(model, capture)
     # The exporter's notes hold stack traces, with paths of this machine.
@@ -39,17 +43,43 @@ def write(capture: Capture, path: Path, metadata: str | None, opset: int | None 
         model.metadata_props["jitkit"] = metadata
     model.producer_name, model.producer_version = "jitkit", None
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    save_checked(model, path)
+    _save_checked(model, path)
     return []
 
 
-def save_checked(model: ir.Model, path: Path) -> None:
+def _save_checked(model: ir.Model, path: Path) -> None:
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
     ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if size > _LARGEST_INLINE else None)
     try:
         onnx.checker.check_model(path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise CaptureError(f"the result does not pass ONNX's checker: {first_line(error)}") from error
+
+
+@contextmanager
+def _dropout_switched_on(program: ExportedProgram) -> Iterator[None]:
+    """The exporter removes dropout that is off, and then the file would train without it."""
+    targets = (torch.ops.aten.dropout.default, torch.ops.aten.dropout_.default)
+    idle = [node for node in program.graph.nodes if node.target in targets and node.args[1] and not node.args[2]]
+
+    def switch(on: bool) -> None:
+        for node in idle:
+            node.update_arg(2, on)
+        program.graph_module.recompile()
+
+    switch(True)
+    try:
+        yield
+    finally:
+        switch(False)
+
+
+def _switch_off_dropout(model: ir.Model) -> None:
+    """Without its third input, a Dropout node is an identity in every runtime."""
+    for node in model.graph:
+        if node.op_type == "Dropout":
+            node.resize_inputs(2)
+    passes.RemoveUnusedNodesPass()(model)
 
 
 def _translate(capture: Capture, opset: int) -> ir.Model:

@@ -12,7 +12,6 @@ from onnx_ir.passes import common as passes
 
 from jitkit_converters.capture.program import CaptureError
 
-OLDEST = 11
 EXPORTED = 18
 
 
@@ -47,7 +46,11 @@ def _respell(node: ir.Node, opset: int) -> bool:
                 tensor = ir.convenience.get_const_tensor(value)
                 if tensor is None or formal.name not in old.attributes:
                     return False
-                node.attributes[formal.name] = ir.AttrInt64s(formal.name, tensor.numpy().reshape(-1).tolist())
+                values = tensor.numpy().reshape(-1).tolist()
+                is_float = tensor.dtype.is_floating_point()
+                node.attributes.add(
+                    ir.AttrFloat32(formal.name, *values) if is_float else ir.AttrInt64s(formal.name, values)
+                )
         node.resize_inputs(old.max_input)
     for name in [name for name in node.attributes if name not in old.attributes]:
         attribute = node.attributes.pop(name)

@@ -71,6 +71,14 @@ class _Forward:
             line = "else:" if test is None else f"if {test}:" if truth else f"if torch.__not__({test}):"
             self._body.append("  " * depth + line)
         self._conditions = nodes.conditions(node)
+        if node.target is nodes.require_size:
+            tensor, axis, size = map(self._text, node.args)
+            message = syntax.quoted(f"This model was converted for a size of {size} in axis {axis} of its input.")
+            self._body += [
+                f"if torch.ne(torch.size({tensor}, {axis}), {size}):",
+                f"  ops.prim.RaiseException({message})",
+            ]
+            return
         self._names[node] = name = self._assign(self._expression(node))
         # TorchScript wants a variable defined on every path, even where no other path reads it.
         if self._conditions and self._leaves_its_branch(node):

@@ -1,0 +1,71 @@
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import jitkit
+from tests.conversion.models import Classifier
+
+
+def write_with_bars(state, path):
+    safetensors.torch.save_file({name.replace(".", "|"): tensor for name, tensor in state.items()}, path)
+
+
+WRITERS = {
+    "state dict": torch.save,
+    "legacy": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "checkpoint": lambda state, path: torch.save({"epoch": 3, "state_dict": state}, path),
+    "data parallel": lambda state, path: torch.save({f"module.{k}": v for k, v in state.items()}, path),
+    "safetensors": safetensors.torch.save_file,
+    "tch-rs names": write_with_bars,
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_weights_go_in_by_name_whatever_the_suffix(tmp_path, kind):
+    donor, model = Classifier(), Classifier()
+    WRITERS[kind](donor.state_dict(), tmp_path / "weights.bin")
+    assert jitkit.load_weights(model, tmp_path / "weights.bin") == []
+    torch.testing.assert_close(model.state_dict(), donor.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.reference
+@pytest.mark.filterwarnings("ignore")
+def test_a_libtorch_tensor_archive_goes_in(tmp_path):
+    archive, model = nn.Module(), nn.Linear(2, 3)
+    archive.weight, archive.bias = nn.Parameter(torch.randn(3, 2)), nn.Parameter(torch.randn(3))
+    torch.jit.script(archive).save(tmp_path / "weights.ot")
+    jitkit.load_weights(model, tmp_path / "weights.ot")
+    assert torch.equal(model.weight, archive.weight) and torch.equal(model.bias, archive.bias)
+
+
+def test_every_misfit_is_listed_and_nothing_changes_unless_partial(tmp_path):
+    model, state = Classifier(), Classifier().state_dict()
+    before = model.conv.weight.clone()
+    state |= {"fc.bias": torch.zeros(7), "stray": state.pop("norm.bias")}
+    torch.save(state, tmp_path / "weights.pt")
+    with pytest.raises(jitkit.JitkitError) as refusal:
+        jitkit.load_weights(model, tmp_path / "weights.pt")
+    for part in ("Missing: norm.bias.", "Extra: stray.", "fc.bias ([7] in the file, [3] in the model)"):
+        assert part in str(refusal.value)
+    assert torch.equal(model.conv.weight, before)
+
+    (finding,) = jitkit.load_weights(model, tmp_path / "weights.pt", strict=False)
+    assert finding.code == "weights_partial" and "norm.bias" in finding.message
+    assert torch.equal(model.conv.weight, state["conv.weight"])
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: None, "does not exist"),
+        (lambda path: path.write_bytes(b""), "is empty"),
+        (lambda path: torch.save(nn.Linear(2, 2), path), "no plain state dict"),
+        (lambda path: torch.save([1, 2], path), "no tensors with names"),
+        (lambda path: path.write_bytes(safetensors.torch.save({"weight": torch.ones(9)})[:-8]), "truncated"),
+    ],
+)
+def test_a_file_that_holds_no_weights_is_explained(tmp_path, write, message):
+    write(tmp_path / "weights.pt")
+    with pytest.raises(jitkit.JitkitError, match=message):
+        jitkit.load_weights(nn.Linear(2, 2), tmp_path / "weights.pt")
