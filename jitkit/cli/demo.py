@@ -26,7 +26,7 @@ def command(target: Path | None, epochs: int, report: Path | None, seed: int, de
     """Run the whole job on an embedded model and data."""
     output.note("Teaching a TorchScript model of handwritten digits to tell clothes apart (Fashion-MNIST).")
     target = target or Path(tempfile.mkdtemp(prefix="jitkit-demo-"), "fashion.pt")
-    recipe = Recipe(epochs=epochs, batch_size=64, seed=seed)
+    recipe = Recipe(epochs=epochs, seed=seed)
     result = train(
         _FILES / "digits.pt", _FILES / "fashion.npz", target, recipe, device, report=report, normalize="unit"
     )

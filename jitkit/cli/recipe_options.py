@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from jitkit.cli import options
-from jitkit.training.recipe import OPTIMIZERS, PRECISIONS, SCHEDULES, Recipe
+from jitkit.training.recipe import BATCH_SIZE, OPTIMIZERS, PRECISIONS, SCHEDULES, Recipe
 from jitkit_converters.errors import JitkitError
 
 
@@ -30,7 +30,7 @@ def _class_weights(context: click.Context, parameter: click.Parameter, text: str
 
 recipe_options = options.together(
     _flag("--epochs", int, "Passes over the training data."),
-    options.batch_size_option,
+    _flag("--batch-size", int, f"{BATCH_SIZE}; without --lr, less where the data is too small for 32 steps an epoch."),
     options.seed_option,
     _flag("--val-fraction", float, "Held out of the training split, unless the data has its own; 0 trains on all."),
     _flag("--patience", int, "Stop after this many epochs without a better validation result."),

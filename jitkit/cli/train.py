@@ -113,6 +113,7 @@ def _result(tuned: Tuned, console: Console) -> dict[str, Any]:
         "epochs": [asdict(epoch) for epoch in history.epochs],
         **{name: getattr(after, name) for name in ("loss", "mean_absolute_error", "samples", "runtime", "device")},
         "normalize": after.normalization,
+        "batch_size": history.recipe.batch_size,
         "lr": history.recipe.lr,
         "schedule": history.recipe.schedule,
         "choices": console.choices,

@@ -126,7 +126,7 @@ def run(job: Job, stored: Checkpoint | None, own_optimizer: Any = None, callback
 
 
 @contextmanager
-def _as_training(model: nn.Module, batch_size: int) -> Iterator[None]:
+def _as_training(model: nn.Module, batch_size: int | None) -> Iterator[None]:
     """Gradients on, and a GPU's kernels repeatable. Afterwards the caller's random state and switches are back."""
     device, cudnn = device_of(model), torch.backends.cudnn
     flags = partial(cudnn.flags, enabled=cudnn.enabled, deterministic=True, allow_tf32=cudnn.allow_tf32)

@@ -25,9 +25,9 @@ from jitkit.state import find_state, name_of
 from jitkit.task import Feeding, Task, choose_preprocessing, image_ending, image_task, loader_batches, loader_task
 from jitkit.training.checkpoint import digest
 from jitkit.training.network import Network
-from jitkit.training.optimizers import default_rate
+from jitkit.training.optimizers import default_batch_size, default_rate
 from jitkit.training.processes import this_shard
-from jitkit.training.recipe import Recipe
+from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit_converters.errors import JitkitError
 
 
@@ -106,8 +106,9 @@ def _image_job(model: nn.Module, data: Data, val: Split | None, request: Request
     task = _with_loss_options(task, recipe, splits["train"].labels)
     if not recipe.new_head and task.objective.name != "mse":
         _warn_about_start(model, task, splits["train"], progress)
-    train = ImageBatches(splits["train"], preprocessing, recipe.batch_size, device, shard, recipe.augment)
-    held = ImageBatches(splits["val"], preprocessing, recipe.batch_size, device, shard) if "val" in splits else None
+    size = _batch_size(request, len(splits["train"]))
+    train = ImageBatches(splits["train"], preprocessing, size, device, shard, recipe.augment)
+    held = ImageBatches(splits["val"], preprocessing, size, device, shard) if "val" in splits else None
     probe = (train.inputs(torch.arange(4) % len(train.split)),)
     network = Network(model, task, recipe, probe)
     network.examine(probe, progress)
@@ -116,7 +117,17 @@ def _image_job(model: nn.Module, data: Data, val: Split | None, request: Request
         output = task.ending.output if task.ending.outputs > 1 else None
         loss = None if task.objective.function else task.objective.name
         state.record = Record(preprocessing.normalization, preprocessing.layout.sample, task.classes, loss, output)
-    return Job(network, task, recipe, train, held, splits.get("test"), progress)
+    return Job(network, task, replace(recipe, batch_size=size), train, held, splits.get("test"), progress)
+
+
+def _batch_size(request: Request, samples: int) -> int:
+    recipe = request.recipe
+    if recipe.batch_size is not None or recipe.lr is not None or request.own_optimizer:
+        return recipe.batch_size or BATCH_SIZE
+    size = default_batch_size(samples)
+    if size != BATCH_SIZE:
+        request.progress.chose("batch size", size, f"{BATCH_SIZE} would make too few steps of {samples:,} samples")
+    return size
 
 
 def _new_head_for_images(model: nn.Module, splits: list[Split], request: Request) -> Feeding:
@@ -138,8 +149,8 @@ def _loader_job(model: nn.Module, data: Any, val: Any, request: Request) -> Job:
     recipe, shard = request.recipe, this_shard()
     if recipe.augment:
         raise JitkitError("augment works on images from jitkit.load_data. With a DataLoader, augment in the loader.")
-    train = loader_batches(model, data, recipe.batch_size, True, shard)
-    held = None if val is None else loader_batches(model, val, recipe.batch_size, False, shard)
+    train = loader_batches(model, data, recipe.batch_size or BATCH_SIZE, True, shard)
+    held = None if val is None else loader_batches(model, val, recipe.batch_size or BATCH_SIZE, False, shard)
     first = next(train.epoch())
     if recipe.new_head:
         width = max(_needed_outputs(batch.whole) for batches in (train, held) if batches for batch in batches.epoch())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from jitkit.training.recipe import Recipe
+from jitkit.training.recipe import BATCH_SIZE, Recipe
 
 OptimizerLike = str | Optimizer | Callable[[list[Tensor]], Optimizer]
 
@@ -59,10 +59,18 @@ def rate_factor(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
     return 1 - done if recipe.schedule == "one-cycle" else 1.0
 
 
+def default_batch_size(samples: int) -> int:
+    """No rate makes up for a run of a few steps, so small data gets batches down to 16."""
+    size = BATCH_SIZE
+    while size > 16 and samples < 32 * size:
+        size //= 2
+    return size
+
+
 @torch.no_grad()
 def default_rate(recipe: Recipe, weights: Iterable[Tensor], steps: int) -> tuple[float, str]:
     """The peak rate for a run of this many steps, and the reason. `weights` are the tensors that will change."""
-    matrices = [weight for weight in weights if weight.dim() > 1 and weight.any()]
+    matrices = [weight for weight in weights if sum(size > 1 for size in weight.shape) > 1 and weight.any()]
     if recipe.optimizer == "sgd":
         return 0.05 if len(matrices) <= 8 else 0.01, f"the usual one for SGD on {len(matrices)} layers"
     if recipe.head_only:

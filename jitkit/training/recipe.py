@@ -13,6 +13,7 @@ from jitkit_converters.errors import JitkitError
 OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
 SCHEDULES = ("constant", "step", "cosine", "one-cycle")
 AUGMENTATIONS = ("shift", "flip")
+BATCH_SIZE = 256
 PRECISIONS = ("fp32", "bf16", "fp16")
 _SPELLINGS = {
     "onecycle": "one-cycle",
@@ -28,7 +29,7 @@ class Recipe:
     """Each field is a keyword of `fit` and a flag of `jitkit train`; docs/reference.md explains them."""
 
     epochs: int = 5
-    batch_size: int = 256
+    batch_size: int | None = None
     seed: int = 0
     val_fraction: float = 0.1
     patience: int | None = None

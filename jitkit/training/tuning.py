@@ -26,6 +26,7 @@ from jitkit.training.fit import check_same_run, run, stored_run
 from jitkit.training.history import DivergedError, History
 from jitkit.training.job import Job, Request, prepare
 from jitkit.training.loop import Callback
+from jitkit.training.recipe import BATCH_SIZE
 from jitkit_converters import formats
 from jitkit_converters.errors import JitkitError
 
@@ -93,7 +94,7 @@ def _measure(runtime: Runtime, job: Job, task: Task | None = None) -> Evaluation
     assert job.test is not None and task.preprocessing is not None
     # The loss is the plain one, as `evaluate` gives it.
     plain = replace(task, objective=replace(task.objective, smoothing=0.0, class_weights=None))
-    batches = ImageBatches(job.test, task.preprocessing, job.recipe.batch_size, device_of(runtime.model))
+    batches = ImageBatches(job.test, task.preprocessing, job.recipe.batch_size or BATCH_SIZE, device_of(runtime.model))
     return evaluate_batches(runtime, plain, batches)
 
 

@@ -127,6 +127,14 @@ def test_a_rate_rises_to_its_peak_and_falls(settings, peak):
     assert factors[: peak + 1] == sorted(factors[: peak + 1]) and factors[peak:] == sorted(factors[peak:], reverse=True)
 
 
+def test_a_given_rate_is_constant_at_batches_of_256_and_otherwise_small_data_gets_small_batches(tmp_path):
+    def recipe(**settings):
+        return jitkit.fit(jitkit.load(mlp_file(tmp_path / "m.onnx")), bars_split(1500), epochs=1, **settings).recipe
+
+    given, picked = recipe(lr=0.01), recipe()
+    assert (given.schedule, given.batch_size, picked.schedule, picked.batch_size) == ("constant", 256, "one-cycle", 32)
+
+
 def test_the_seed_alone_decides_the_result():
     def trained(seed):
         model = jitkit.load(DIGITS)
