@@ -68,6 +68,11 @@ def read_state_dict(path: Path) -> dict[str, Tensor]:
         with warnings.catch_warnings(action="ignore"):
             stored = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        if "zipfile format" in str(error):
+            raise JitkitError(
+                f"{path} has the format of torch 1.5 and before, which this torch opens only by running its code.\n"
+                "If you trust it, load it with torch.load(path, weights_only=False) and save it again."
+            ) from error
         raise JitkitError(
             f"{path} is no plain state dict: it holds other objects, and opening those can run any code.\n"
             "If you trust it, load it with torch.load and save module.state_dict() alone."

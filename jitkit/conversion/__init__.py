@@ -198,7 +198,8 @@ def _write_proven(
             converted = targets.open_written(target, staged)
         except Exception as error:  # Each runtime has its own errors.
             raise CaptureError(f"the result does not load: {first_line(error)}") from error
-        gap, caveats = prove(module, converted, samples, doubts)
+        with torch.random.fork_rng([]):
+            gap, caveats = prove(module, converted, samples, doubts)
         del converted  # Windows renames no file that a runtime holds open.
     return Saved(file, target, targets.RUNTIMES[target], gap, (*findings, *caveats))
 

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from jitkit.adapt.head import replace_head
+from jitkit.graph.scores import find_ending
 from jitkit.model import listed
-from jitkit.state import name_of
+from jitkit.probes import working_inputs
+from jitkit.record import Record
+from jitkit.state import find_state, name_of
 from jitkit_converters import detection, formats, weights
 from jitkit_converters.capture.names import identifier
 from jitkit_converters.errors import JitkitError
@@ -27,8 +32,10 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
     `strict`, the tensors that fit are loaded and the others are listed in a finding.
     """
     file = Path(path)
-    own = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if isinstance(tensor, Tensor)}
-    given = _in_own_names(_read(file), own)
+    given, state, record = _in_own_names(_read(file), _tensors_of(model)), find_state(model), _record_in(file)
+    if state is not None and record is not None:
+        _follow_new_head(model, given, record)
+    own = _tensors_of(model)
     fitting = {name: tensor for name, tensor in given.items() if name in own and tensor.shape == own[name].shape}
     problems = _problems(own, given, fitting)
     if problems and (strict or not fitting):
@@ -37,8 +44,37 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
     with torch.no_grad():
         for name, tensor in fitting.items():
             own[name].copy_(tensor)
+    if state is not None and record is not None and not problems:
+        state.record = record
     message = f"{len(fitting)} of {len(own)} tensors came from {file.name}. {' '.join(problems)}"
     return [Finding("weights_partial", message)] if problems else []
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if isinstance(tensor, Tensor)}
+
+
+def _record_in(file: Path) -> Record | None:
+    """Weights that jitkit trained say how to feed them."""
+    with suppress(JitkitError, KeyError):
+        return Record.from_json(weights.header(file)["jitkit"])
+    return None
+
+
+def _follow_new_head(model: nn.Module, given: dict[str, Tensor], record: Record) -> None:
+    """Give the model the new head that these weights were trained with, if that is all they differ in."""
+    own = _tensors_of(model)
+    if own.keys() != given.keys() or any(given[name].dim() != tensor.dim() for name, tensor in own.items()):
+        return
+    sizes = {pair for name in own for pair in zip(own[name].shape, given[name].shape, strict=True)}
+    changes = [(old, new) for old, new in sizes if old != new]
+    shapes = [(2, *record.input_shape)] if record.input_shape else None
+    if len(changes) != 1 or (inputs := working_inputs(model, shapes) or working_inputs(model)) is None:
+        return
+    with suppress(JitkitError):
+        ending = find_ending(model, inputs, record.output)
+        if ending.width == changes[0][0]:
+            replace_head(model, inputs, ending, changes[0][1], seed=0)
 
 
 def _read(file: Path) -> dict[str, Tensor]:

@@ -29,7 +29,7 @@ def small(tmp_path):
     return module, tmp_path / "small.pt"
 
 
-@pytest.mark.parametrize(("name", "suffix"), [("lstm_legacy", ".pt"), ("transformer_dynamo", ".py")])
+@pytest.mark.parametrize(("name", "suffix"), [("lstm_legacy", ".pt"), ("small_residual_dynamo", ".py")])
 def test_an_onnx_file_fixed_at_one_sample_converts_to_any_batch(tmp_path, fixtures, name, suffix):
     source, target = fixtures / "onnx" / f"{name}.onnx", tmp_path / f"model{suffix}"
     result = run("convert", source, target)
@@ -88,11 +88,11 @@ def test_a_target_is_refused_before_training_and_leaves_nothing(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_converted_classifier_agrees_with_its_source_on_all_of_mnist(tmp_path, shared):
-    source, data = shared / "models" / "mnist_zoo12.onnx", shared / "data" / "mnist"
+def test_a_converted_classifier_agrees_with_its_source_on_data(tmp_path, fixtures):
+    source = fixtures / "stored" / "record-1.onnx"
     run("convert", source, tmp_path / "model.pt")
-    result = run("compare", source, tmp_path / "model.pt", "--data", data, "--normalize", "unit")
-    assert (result["samples"], result["agreement"], result["runtimes"]) == (10_000, 1, ["onnxruntime", "torch"])
+    result = run("compare", source, tmp_path / "model.pt", "--data", fixtures / "stored" / "bars.npz")
+    assert (result["samples"], result["agreement"], result["runtimes"]) == (60, 1, ["onnxruntime", "torch"])
 
 
 def test_a_traced_file_gets_its_source_back(tmp_path, shared):

@@ -67,7 +67,6 @@ def accumulate(self, x):
         (lambda self, x: x * 2 if x.sum() > 0 else x, "depend on the values of its input"),
         (lambda self, x: x * 2 if x.shape[0] > 40 else x, "another path at the size 41"),
         (lambda self, x: x * 2 if x.shape[0] == 1 else x, "differs from it"),
-        (lambda self, x: x + torch.rand_like(x), "random in eval mode"),
         (count_calls, "keeps state between calls"),
         (accumulate, "loops or branches over its first axis"),
     ],

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import jitkit
+from jitkit.state import record_of
 from tests.conversion.models import Classifier
 
 
@@ -13,7 +14,6 @@ def write_with_bars(state, path):
 
 WRITERS = {
     "state dict": torch.save,
-    "legacy": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
     "checkpoint": lambda state, path: torch.save({"epoch": 3, "state_dict": state}, path),
     "data parallel": lambda state, path: torch.save({f"module.{k}": v for k, v in state.items()}, path),
     "safetensors": safetensors.torch.save_file,
@@ -37,6 +37,17 @@ def test_a_libtorch_tensor_archive_goes_in(tmp_path):
     torch.jit.script(archive).save(tmp_path / "weights.ot")
     jitkit.load_weights(model, tmp_path / "weights.ot")
     assert torch.equal(model.weight, archive.weight) and torch.equal(model.bias, archive.bias)
+
+
+def test_weights_that_jitkit_trained_bring_their_new_head_and_their_record(tmp_path, fixtures):
+    start, model = fixtures / "stored" / "start.onnx", jitkit.load(fixtures / "stored" / "start.onnx")
+    images, labels = torch.rand(12, *model.signature.inputs[0].shape[1:]), torch.arange(12) % 6
+    jitkit.fit(model, jitkit.from_arrays(images, labels), epochs=1, new_head=True, normalize="signed", val_fraction=0)
+    model.save(tmp_path / "tuned.safetensors")
+    fresh = jitkit.load(start)
+    jitkit.load_weights(fresh, tmp_path / "tuned.safetensors")
+    assert fresh(images).shape == (12, 6) and torch.equal(fresh(images), model.eval()(images))
+    assert record_of(fresh).normalization.name == "signed"
 
 
 def test_every_misfit_is_listed_and_nothing_changes_unless_partial(tmp_path):

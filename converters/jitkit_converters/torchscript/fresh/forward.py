@@ -79,7 +79,9 @@ class _Forward:
                 f"  ops.prim.RaiseException({message})",
             ]
             return
-        self._names[node] = name = self._assign(self._expression(node))
+        self._names[node] = name = (
+            self._choice(node) if node.target is nodes.choose else self._assign(self._expression(node))
+        )
         # TorchScript wants a variable defined on every path, even where no other path reads it.
         if self._conditions and self._leaves_its_branch(node):
             self._undefined.append(f"{name} = uninitialized({syntax.type_of(nodes.value(node))})")
@@ -95,6 +97,16 @@ class _Forward:
         self._body.append(f"{'  ' * len(self._conditions)}{name} = {expression}")
         return name
 
+    def _choice(self, node: Node) -> str:
+        """Stored code has no conditional expressions."""
+        condition, if_true, if_false = node.args
+        assert isinstance(condition, Node)
+        name = f"_{len(self._body)}"
+        lines = [f"if {self._test(condition)}:", f"  {name} = {self._text(if_true)}"]
+        lines += ["else:", f"  {name} = {self._text(if_false)}"]
+        self._body += ["  " * len(self._conditions) + line for line in lines]
+        return name
+
     def _test(self, condition: Node) -> str:
         return (
             f"bool({self._names[condition]})" if isinstance(nodes.value(condition), Tensor) else self._names[condition]
@@ -104,9 +116,6 @@ class _Forward:
         if isinstance(node.target, OpOverload):
             return self._operator(node, node.target)
         args = [self._text(each) for each in node.args]
-        if node.target is nodes.choose:
-            assert isinstance(node.args[0], Node)
-            return f"{args[1]} if {self._test(node.args[0])} else {args[2]}"
         if node.target is operator.getitem:
             return f"({args[0]})[{args[1]}]"
         if node.target is torch.sym_sum:
