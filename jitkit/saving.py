@@ -57,7 +57,8 @@ def check_target(model: nn.Module, path: Path) -> None:
     """Refuse, before any training, a target that `model` could not be saved to."""
     state = state_of(model)
     check_writable(path)
-    if path.suffix.lower() == ".ptl" and not state.mobile and state.path.suffix.lower() != ".ptl":
+    mobile = getattr(state.loaded.origin, "mobile", False)
+    if path.suffix.lower() == ".ptl" and not mobile and state.path.suffix.lower() != ".ptl":
         raise JitkitError(f"Cannot write {path}: {state.path.name} holds no mobile bytecode to keep. Save it as .pt.")
 
 

@@ -24,7 +24,6 @@ class ModelState:
     record: Record = field(default_factory=Record)
     findings: tuple[Finding, ...] = ()
     """Those that jitkit adds to the reader's."""
-    mobile: bool = False
     module_types: frozenset[type] = frozenset()
     """The classes that came from the file. A submodule of another class is the user's own Python code."""
     batch_method: Method | None = None

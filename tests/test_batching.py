@@ -92,3 +92,21 @@ def test_the_first_call_may_come_from_torch_export(tmp_path):
     program = torch.export.export(model, (torch.rand(3, 2, 3),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     x = torch.rand(7, 2, 3)
     torch.testing.assert_close(program.module()(x), x.flatten(1) @ model.w)
+
+
+def test_the_first_call_of_a_tree_of_modules_may_come_from_torch_export(fixtures):
+    model, x = jitkit.load(fixtures / "torchscript" / "fixed_view.pt"), torch.randn(3, 1, 4, 4)
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), torch.cat([model(row[None]) for row in x]))
+
+
+def test_a_recurrent_state_that_is_fixed_at_one_is_never_overrun():
+    lstm = nn.LSTM(6, 64).eval()
+
+    def code(x):
+        state = [x.new_ones(batch_size(1), 1, 64).transpose(0, 1)] * 2
+        return torch.lstm(x[None], state, lstm._flat_weights, True, 1, 0.0, False, False, False)[0][0]
+
+    original, model = fixed(code)
+    x = torch.randn(5, 6)
+    torch.testing.assert_close(model(x), torch.cat([original(row[None]) for row in x]))
+    assert [finding.code for finding in model.findings] == ["batch_repaired"]

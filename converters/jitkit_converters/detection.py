@@ -48,14 +48,6 @@ def detect(path: Path) -> str:
     raise JitkitError(f"{path} is not a model file of any format that jitkit knows. {_READS}")
 
 
-def holds_bytecode(path: Path) -> bool:
-    """Whether this is a TorchScript file that the mobile interpreter can run."""
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.partition("/")[2] == "bytecode.pkl" for name in archive.namelist())
-
-
 def _read_start(path: Path, count: int) -> bytes:
     try:
         if path.is_dir():

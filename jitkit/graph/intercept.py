@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 _BATCH_NORMS = {"batch_norm", "native_batch_norm", "_native_batch_norm_legit"}
 _TRAINING = 5  # The position of `training` in each of them.
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 def call_name(function: Callable[..., Any]) -> str:
@@ -75,4 +76,16 @@ class ViewsAsReshapes(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if call_name(function) in ("view", "view_as", "_unsafe_view") and not args[0].is_contiguous():
             args = (args[0].contiguous(), *args[1:])
+        return function(*args, **(kwargs or {}))
+
+
+class CheckedStates(TorchFunctionMode):
+    """torch's fused recurrent kernels trust the batch size of their initial state, and overrun it if it is wrong."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The other overload takes packed sequences, and has no `batch_first` at its end.
+        if call_name(function) in _RECURRENT and len(args) == 9 and args[0].dim() == 3:
+            states, size = args[1] if isinstance(args[1], list | tuple) else [args[1]], args[0].shape[int(not args[8])]
+            if any(state.shape[1] != size for state in states):
+                raise ValueError(f"A recurrent layer's initial state is not for a batch of {size}.")
         return function(*args, **(kwargs or {}))

@@ -77,6 +77,9 @@ class Layer:
         self.w_bias, self.r_bias = (x.new_zeros(self.directions, 2 * gates) if bias is None else bias).chunk(2, 1)
         zeros = x.new_zeros(self.directions, self.x.shape[1], hidden)
         self.states = tuple(zeros if s is None else s.transpose(0, 1) if layout else s for s in states)
+        # torch's fused kernels check neither, and write past the end of a state that is too small.
+        if self.x.shape[2] != self.w.shape[2] or any(state.shape != zeros.shape for state in self.states):
+            raise ValueError(f"The input of shape {list(x.shape)} does not fit the weights or the initial state.")
         self.lengths, self.reverse, self.layout = lengths, direction == "reverse", layout
 
     def fused(self, kernel: Callable[..., _States], order: Sequence[int]) -> _States:
