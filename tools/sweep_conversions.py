@@ -4,19 +4,24 @@
     python -m tools.sweep_conversions convert FOLDER [NAME...]   # any torch, the newest above all
     python -m tools.sweep_conversions recheck FOLDER             # needs torch.jit: runs each .pt result in it
     python -m tools.sweep_conversions table FOLDER
+    python -m tools.sweep_conversions mnist ../shared            # the accuracy of its classifiers in each target
 
 Sources are made at batch 1. Results run in their own runtime at batch 7, which no conversion sees.
 A step skips what the folder already holds, so it can be stopped and run again.
 """
 
 import argparse
+import gzip
 import json
+import re
 import runpy
+import tempfile
 import warnings
 from pathlib import Path
 
 import onnxruntime
 import torch
+from torch.utils._pytree import tree_leaves
 
 import jitkit
 from tools.architectures import ARCHITECTURES
@@ -92,7 +97,7 @@ def report(path, result):
 
 
 def targets_of(source):
-    return [target for target in TARGETS if target != Path(source).suffix]
+    return [target for target in TARGETS if target != (".onnx" if str(source).endswith(".onnx") else ".pt")]
 
 
 def convert(folder, name, one_target):
@@ -143,16 +148,35 @@ def table(folder):
     print("", *notes, sep="\n")
 
 
+def mnist(shared):
+    """Each float classifier whose accuracy the folder's README gives, on all test images."""
+    with gzip.open(shared / "data/mnist/t10k-images-idx3-ubyte.gz") as images:
+        pixels = torch.frombuffer(bytearray(images.read()[16:]), dtype=torch.uint8) / 255
+    with gzip.open(shared / "data/mnist/t10k-labels-idx1-ubyte.gz") as stored:
+        labels = torch.tensor(list(stored.read()[8:]))
+    rows = re.findall(r"^\| (`.*?`) \| (unit|mnist) \| ([\d.]+) \|", (shared / "models/README.md").read_text(), re.M)
+    for names, normalize, published in rows:
+        for name in (name for name in re.findall(r"`(.*?)`", names) if "quant" not in name):
+            model = jitkit.load(shared / "models" / name)
+            shape = (model.signature.inputs[0].shape or (1, 1, 28, 28))[1:]
+            x = (pixels if normalize == "unit" else (pixels - 0.1307) / 0.3081).reshape(-1, *shape)
+            with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+                paths = [model.save(Path(folder, "model" + suffix), x[:1]).path for suffix in targets_of(name)]
+                scores = {path.suffix: tree_leaves(run(path, (x,)))[0] for path in paths}
+            measured = {suffix: f"{(each.argmax(1) == labels).double().mean():.2%}" for suffix, each in scores.items()}
+            print(name, published, measured, flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("step", choices=("sources", "convert", "recheck", "table"))
+    parser.add_argument("step", choices=("sources", "convert", "recheck", "table", "mnist"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=list(ARCHITECTURES))
     parser.add_argument("--one-target", action="store_true", help="convert each source to one target, in turn")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    if arguments.step in ("recheck", "table"):
-        return (recheck if arguments.step == "recheck" else table)(arguments.folder)
+    if step := {"recheck": recheck, "table": table, "mnist": mnist}.get(arguments.step):
+        return step(arguments.folder)
     for name in arguments.names:
         if arguments.step == "sources" and ARCHITECTURES[name].available:
             make_sources(arguments.folder, name)

@@ -94,6 +94,7 @@ def compare(
     """Run both files on the same inputs: the test split of `data`, or made-up ones. A .py file is run as Python."""
     feeding, progress = feeding or Feeding(), progress or Progress()
     sides = _open(Path(first), progress), _open(Path(second), progress)
+    batches: Iterable[tuple[Any, ...]]
     if data is None:
         batches = _made_up(sides, feeding.shapes, seed)
     else:

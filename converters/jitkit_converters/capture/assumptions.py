@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import sympy
 import torch
 
 from jitkit_converters.capture.program import Capture
@@ -25,7 +24,7 @@ def doubtful_sizes(capture: Capture) -> list[tuple[str | int, int]]:
         )
         symbols |= {size.node.expr: (name, size.node) for name, size in sizes.items() if size.node.expr.is_Symbol}
     found: dict[tuple[str | int, int], None] = {}
-    hints = {symbol: sympy.Integer(node.hint) for symbol, (_, node) in symbols.items()}
+    hints = {symbol: node.hint for symbol, (_, node) in symbols.items()}
     for symbol, (name, node) in symbols.items():
         for assumption in {node.shape_env.replace(guard.expr) for guard in node.shape_env.guards}:
             if symbol in assumption.free_symbols:
@@ -35,13 +34,13 @@ def doubtful_sizes(capture: Capture) -> list[tuple[str | int, int]]:
 
 def _breaking(assumption: Any, symbol: Any, hints: dict[Any, Any], signed: bool) -> list[int]:
     """The sizes nearest to the example's, one on each side, at which the assumption is false."""
-    near = {abs(int(number)) + step for number in assumption.atoms(sympy.Integer) for step in (-1, 0, 1)}
+    near = {abs(int(number)) + step for number in assumption.atoms() if number.is_Integer for step in (-1, 0, 1)}
     sizes = sorted(size for size in {*_USUAL_SIZES, *near, -1, 0} if (size > 0 or signed) and size < 2**24)
     sides = [size for size in sizes if size > hints[symbol]], [size for size in sizes[::-1] if size < hints[symbol]]
 
     def breaks(size: int) -> bool:
         try:
-            return bool(assumption.xreplace(hints | {symbol: sympy.Integer(size)}) == sympy.false)
+            return not assumption.xreplace(hints | {symbol: size})
         except (ZeroDivisionError, TypeError, ValueError, AssertionError):
             return False
 

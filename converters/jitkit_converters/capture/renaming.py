@@ -23,7 +23,8 @@ def with_safe_names(module: nn.Module) -> tuple[nn.Module, dict[str, str]]:
     """`module` itself, or one that runs it on the same tensors under other names; and the names that changed."""
     if all(_is_safe(name) for part in module.modules() for name in _names_in(part)):
         return module, {}
-    twin, changed = _Twin(), {}
+    twin = _Twin()
+    changed: dict[str, str] = {}
     slots: list[tuple[_Slot, _Slot]] = []
     for path, part in module.named_modules(remove_duplicate=False):
         for held in (part._parameters, part._buffers):

@@ -80,7 +80,7 @@ def _with_short_floats(node: Node) -> None:
 
 def _mark_zero_state(node: Node) -> None:
     """Marks a recurrent layer that starts from zeros, which `nn.LSTM` and its kin make by themselves."""
-    state = node.kwargs.get("hx")
+    state: Any = node.kwargs.get("hx")
     states = state if isinstance(state, list | tuple) else [state]
     if all(nodes.operator_name(each) == "zeros" and list(each.users) == [node] for each in states):
         node.meta["zero_state"] = True

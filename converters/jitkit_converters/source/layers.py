@@ -67,7 +67,7 @@ def _match(node: Node) -> tuple[Part, Construction] | None:
     variable: list[Node] = []
     map_arg(settings, variable.append)
     held = {key: held_by(item) for key, item in tensors.items() if item is not None}
-    owners = {each and each.owner for each in held.values()} or {part for _, part in scope_of(node)[-1:]}
+    owners = {each.owner if each else None for each in held.values()} or {part for _, part in scope_of(node)[-1:]}
     owner = owners.pop() if len(owners) == 1 else None
     if variable or owner is None or owner.children or any(each and each.name != key for key, each in held.items()):
         return None
@@ -216,7 +216,7 @@ def _recurrent(name: str, given: Given) -> Recipe | None:
     keys = [f"{kind}_l{i}{way}" for i in range(given["num_layers"]) for way in directions for kind in kinds]
     if len(keys) != len(weights):
         return None
-    settings = {"input_size": _shape(weights[0])[1], "hidden_size": _shape(weights[1])[1]}
+    settings: Given = {"input_size": _shape(weights[0])[1], "hidden_size": _shape(weights[1])[1]}
     settings |= _pick(given, "num_layers") | ({"nonlinearity": name[4:]} if name.startswith("rnn") else {})
     settings |= {"bias": given["has_biases"], **_pick(given, "batch_first", "dropout", "bidirectional")}
     return name.partition("_")[0].upper(), settings, dict(zip(keys, weights, strict=True))

@@ -165,10 +165,9 @@ class _Method:
             previous = statement.conditions  # type: ignore[assignment]
             text = _MARK.sub(lambda mark: names[int(mark[1])], statement.expression.text)
             live = {name: number for name, number in live.items() if last_read.get(number, -1) > index}
-            for number in statement.results:
-                if number is not None:
-                    names[number] = names.get(number) or _free_name(statement.hint, live)
-                    live[names[number]] = number
+            for number in (each for each in statement.results if each is not None):
+                names[number] = names.get(number) or _free_name(statement.hint, live)
+                live[names[number]] = number
             targets = statement.pattern.format(*("_" if each is None else names[each] for each in statement.results))
             lead = "return " if statement is statements[-1] else f"{targets} = " if targets else ""
             own = [] if lead == f"{text} = " else [lead + text]

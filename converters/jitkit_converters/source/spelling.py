@@ -222,7 +222,12 @@ def _arranged(op: OpOverload, given: dict[str, Any], exact: bool) -> tuple[list[
     for index, argument in enumerate(op._schema.arguments):
         if argument.name in given:
             item = given[argument.name]
-            if not exact and (argument.N or 0) > 1 and isinstance(item, list | tuple) and len(set(item)) == 1:
+            if (
+                not exact
+                and (getattr(argument, "N", 0) or 0) > 1
+                and isinstance(item, list | tuple)
+                and len(set(item)) == 1
+            ):
                 item = item[0]
             optional = argument.has_default_value() and argument.name not in _BY_POSITION
             if argument.kwarg_only or optional or index > len(args):

@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 
 aten = torch.ops.aten
+op: Any = opset18  # While exporting, it also takes lists where its annotations ask for tensors.
 
 
 def _plain_rnn(
