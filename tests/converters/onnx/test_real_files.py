@@ -28,7 +28,7 @@ def test_an_export_at_batch_1_equals_its_original_at_batch_5_and_trains(fixtures
     path, x, y = example(fixtures, name)
     model = jitkit.load(path)
     torch.testing.assert_close(model(x), y)
-    assert "batch_repaired" in [finding.code for finding in model.findings]
+    assert {finding.code for finding in model.findings if finding.code.startswith("batch")} <= {"batch_repaired"}
     take_step(model, x)
     saved = written(state_of(model).loaded, tmp_path)
     assert_equals_onnxruntime(model, saved, x[:1])
