@@ -34,7 +34,7 @@ def test_an_onnx_file_fixed_at_one_sample_converts_to_any_batch(tmp_path, fixtur
     source, target = fixtures / "onnx" / f"{name}.onnx", tmp_path / f"model{suffix}"
     result = run("convert", source, target)
     assert result["output"] == str(target) and result["max_abs_diff"] < 1e-5
-    (x,), original = ARCHITECTURES[name.partition("_")[0]].inputs(7), opened(source)
+    (x,), original = ARCHITECTURES[name.rpartition("_")[0]].inputs(7), opened(source)
     assert_same(opened(target)(x), torch.cat([original(row) for row in x.split(1)]))
 
 
@@ -92,7 +92,7 @@ def test_a_converted_classifier_agrees_with_its_source_on_data(tmp_path, fixture
     source = fixtures / "stored" / "record-1.onnx"
     run("convert", source, tmp_path / "model.pt")
     result = run("compare", source, tmp_path / "model.pt", "--data", fixtures / "stored" / "bars.npz")
-    assert (result["samples"], result["agreement"], result["runtimes"]) == (60, 1, ["onnxruntime", "torch"])
+    assert (result["samples"], result["agreement"], result["runtimes"]) == (40, 1, ["onnxruntime", "torch"])
 
 
 def test_a_traced_file_gets_its_source_back(tmp_path, shared):

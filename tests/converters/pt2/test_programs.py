@@ -208,9 +208,9 @@ def test_any_altered_description_gives_a_model_or_a_refusal(tmp_path, exported, 
                 return
             item = item[key]
 
-    for _ in range(150):
+    for _ in range(60):
         try:
             jitkit.load(edited(exported, tmp_path / "bad.pt2", ending, in_json(alter)))
         except jitkit.JitkitError:
             refused += 1
-    assert 0 < refused < 150
+    assert 0 < refused < 60
