@@ -71,6 +71,15 @@ class Spaced(torch.jit.ScriptModule):
             return torch.cat([torch.linspace(0, 1), torch.logspace(0, 1), F.gelu(x)])
 
 
+def quantized(images):
+    model = torch.quantization.QuantWrapper(nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU())).eval()
+    model.qconfig = torch.quantization.default_qconfig
+    torch.quantization.prepare(model, inplace=True)
+    model(images)
+    torch.quantization.convert(model, inplace=True)
+    return model.eval()
+
+
 def store(name, script, x, lite=False):
     path = FOLDER / "{}_{}_{}.pt{}".format(name, *RELEASE, "l" * lite)
     (script._save_for_lite_interpreter if lite else script.save)(str(path))
@@ -94,6 +103,8 @@ def main():
     if RELEASE < (1, 5):
         signal = torch.randn(2, 8)
         store("changed", torch.jit.trace(Changed().eval(), signal), signal)
+    if RELEASE == (1, 4):
+        store("int8", torch.jit.script(quantized(images)), images)
     if RELEASE == (1, 8):
         from torch.utils.mobile_optimizer import optimize_for_mobile
 

@@ -102,7 +102,8 @@ class Builder:
     def _empty_module(self, source: Class) -> ScriptModule:
         module: ScriptModule = self.classes[source.qualname](self.dtype)
         module._parameters.update(dict.fromkeys(map(python_name, source.parameters)))
-        buffers = [name for name in source.buffers if name not in source.parameters and name != "training"]
+        others = {*source.parameters, "training"}
+        buffers = [name for name in source.buffers if name not in others]
         module._buffers.update(dict.fromkeys(map(python_name, buffers)))
         for index in sorted(self.plan.users[source.qualname]):
             self._give_constant(module, index)

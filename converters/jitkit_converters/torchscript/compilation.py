@@ -26,13 +26,8 @@ from jitkit_converters.torchscript.syntax import Class, Program
 from jitkit_converters.torchscript.translation import INDENT, Context, FunctionTranslation, is_identifier
 
 CONTAINER_BASES = {"Sequential": "ScriptList", "ModuleList": "ScriptList", "ModuleDict": "ScriptDict"}
+# Python adds its builtins, which torch.compile needs. Stored code cannot name them: a free name is refused.
 NAMESPACE = {
-    "__builtins__": {
-        "__build_class__": __build_class__,
-        **{each.__name__: each for each in (bool, complex, dict, float, getattr, int, list, object, range, str, tuple)},
-        # torch's C functions import lazily through the builtins of the calling frame. No stored name can reach this.
-        "__import__": __import__,
-    },
     "__name__": __name__,
     "torch": torch,
     "ops": torch.ops,
@@ -126,14 +121,16 @@ def _enum_class(source: Class) -> Any:
     members = {name: ast.literal_eval(value) for name, value in source.values.items()}
     if any(name.startswith("__") for name in members):
         raise Fault(f"the enum {source.name} has a member with a reserved name")
-    made: Any = enum.Enum(source.name, members)  # type: ignore[misc]
-    made._jitkit_fields = {"name": "_name_", "value": "_value_"}
-    return made
+    return _with_fields(enum.Enum(source.name, members), {"name": "_name_", "value": "_value_"})
 
 
 def _tuple_class(source: Class) -> Any:
-    made: Any = namedtuple(_label(source.qualname) or "Tuple", source.attributes, rename=True)  # type: ignore[misc]
-    made._jitkit_fields = dict(zip(source.attributes, made._fields, strict=True))
+    made = namedtuple(_label(source.qualname) or "Tuple", source.attributes, rename=True)  # type: ignore[misc]
+    return _with_fields(made, dict(zip(source.attributes, made._fields, strict=True)))
+
+
+def _with_fields(made: Any, fields: dict[str, str]) -> Any:
+    made._jitkit_fields = fields
     return made
 
 

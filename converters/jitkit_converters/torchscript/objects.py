@@ -170,13 +170,15 @@ def assign(holder: Any, name: str, value: Any) -> None:
         raise AttributeError(f"{type(holder).__name__} has no stored attribute {name!r} to set")
     if isinstance(holder, ScriptObject):
         vars(holder)[own] = value
+    elif isinstance(value, nn.Module):
+        # Before torch 1.6 packed weights were declared as tensors.
+        for registry in (vars(holder), holder._parameters, holder._buffers):
+            registry.pop(own, None)
+        holder._modules[own] = value
     elif own in holder._parameters:
         holder._parameters[own] = value if value is None else as_parameter(value)
     elif own in holder._buffers:
         holder._buffers[own] = value
-    elif isinstance(value, nn.Module):
-        vars(holder).pop(own, None)
-        holder._modules[own] = value
     else:
         vars(holder)[own] = value
 

@@ -187,12 +187,13 @@ def unheld_storages(
 
 
 def _check_all_stored(module: nn.Module, snapshot: Snapshot) -> None:
-    stored = {id(layer) for _, layer in snapshot.modules}
-    held = {id(value) for value in snapshot.values.values()}
+    layers = {id(layer) for _, layer in snapshot.modules}
+    taken = layers | {id(value) for value in snapshot.values.values()}
     for path, layer in module.named_modules():
-        for name, child in layer.named_children() if id(layer) in stored else ():
-            inner = {id(each) for each in chain(child.modules(), child.parameters())}
-            known = name in getattr(layer, "_jitkit_fields", {}).values() or inner & (stored | held)
+        for name, child in layer.named_children() if id(layer) in layers else ():
             # A parametrized weight has been read as the layer computes it.
-            if not known and name != "parametrizations" and any(True for _ in child.parameters()):
+            if id(child) in taken or name == "parametrizations":
+                continue
+            weights = {id(parameter) for parameter in child.parameters()}
+            if weights and weights.isdisjoint(taken):
                 raise misfit(f"{path}.{name}".lstrip("."), "has been added, and the file's code does not use it")

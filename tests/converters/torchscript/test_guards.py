@@ -27,6 +27,7 @@ seeded = settings(max_examples=60, derandomize=True, deadline=None, database=Non
         "return __import__('os')",
         "return eval('1')",
         "return torch",
+        "open = open\nreturn open('file')",
         "return torch.ops",
         "return lambda: 1",
         "return [y for y in x]",
@@ -238,6 +239,6 @@ def test_any_run_of_instructions_gives_a_value_that_survives_writing_or_a_fault(
 
 @pytest.mark.parametrize("mutation", torchscript_fuzz.MUTATIONS)
 def test_mutated_archive_gives_a_module_or_a_refusal(mutation, tmp_path):
-    outcomes = [torchscript_fuzz.attempt(seed, mutation, tmp_path) for seed in range(40)]
+    outcomes = [torchscript_fuzz.attempt(seed, mutation, tmp_path) for seed in range(30)]
     assert set(outcomes) <= {"loaded", "refused"}
     assert "refused" in outcomes

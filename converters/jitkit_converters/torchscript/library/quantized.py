@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jitkit_converters.errors import UnsupportedError
 from jitkit_converters.torchscript.library.grids import Grid, Packed, PackedCell, grid_of, on_grid
 from jitkit_converters.torchscript.library.numbers import plain
 from jitkit_converters.torchscript.library.registry import Implementation, builtin, builtins
@@ -83,7 +84,8 @@ def _linear(x: Tensor, packed: Packed) -> Tensor:
     return F.linear(x, packed.rounded_weight(), packed.bias)
 
 
-def _convolve(x: Tensor, packed: Packed) -> Tensor:
+def _convolve(x: Tensor, packed: Packed, *repeated: Any) -> Tensor:
+    """Before torch 1.6 a call repeated the settings that the packed weights hold."""
     stride, padding, dilation, output_padding, groups, transposed = packed.settings
     weight = packed.rounded_weight()
     # torch packs a 1-D convolution as a 2-D one with a single row.
@@ -209,8 +211,11 @@ def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
 
 
 def _recur(step: Callable[..., State], x: Any, states: State, cells: list[PackedCell], *settings: Any) -> State:
-    if not isinstance(settings[0], bool):
-        raise NotImplementedError("jitkit does not run a quantized LSTM or GRU on a packed sequence")
+    if not isinstance(settings[0], bool) or not isinstance(cells[0], PackedCell):
+        raise UnsupportedError(
+            "jitkit does not run a quantized LSTM or GRU on a packed sequence, or one from before torch 1.6.\n"
+            "Use the file from before quantization."
+        )
     _has_biases, layers, dropout, training, bidirectional, batch_first = settings[:6]
     x = x.transpose(0, 1) if batch_first else x
     directions, finals = 2 if bidirectional else 1, []
