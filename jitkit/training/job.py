@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from jitkit.data.batches import Batches, ImageBatches
 from jitkit.data.classes import class_count
 from jitkit.data.layout import choose_layout
 from jitkit.data.split import Data, Split
-from jitkit.devices import device_of
+from jitkit.devices import device_of, explaining_memory
+from jitkit.isolation import evaluating
+from jitkit.metrics import Tally, measure
 from jitkit.objectives import Loss, class_weights
 from jitkit.presets import Sample, near_chance_warning
 from jitkit.progress import Progress, Silent
@@ -26,7 +29,7 @@ from jitkit.task import Feeding, Task, choose_preprocessing, image_ending, image
 from jitkit.training.checkpoint import digest
 from jitkit.training.network import Network
 from jitkit.training.optimizers import default_batch_size, default_rate
-from jitkit.training.processes import this_shard
+from jitkit.training.processes import summed_by_name, this_shard
 from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit_converters.errors import JitkitError
 
@@ -195,8 +198,18 @@ def _with_rate(job: Job, own_optimizer: bool) -> Recipe:
         return replace(recipe, schedule=recipe.schedule or "constant")
     changing = {name for name, _, treatment in job.network.rows() if treatment in ("trained", "LoRA")}
     weights = [parameter for name, parameter in job.network.model.named_parameters() if name in changing]
-    rate, reason = default_rate(recipe, weights, recipe.epochs * job.steps_per_epoch)
+    rate, reason = default_rate(recipe, weights, recipe.epochs * job.steps_per_epoch, _first_accuracy(job))
     job.progress.chose("learning rate", f"{rate:g}", reason)
     if recipe.schedule is None:
         job.progress.chose("schedule", "one-cycle", "up to that rate in a quarter of the run, then down to zero")
     return replace(recipe, lr=rate, schedule=recipe.schedule or "one-cycle")
+
+
+def _first_accuracy(job: Job) -> float | None:
+    """On a few shuffled batches of the training data."""
+    count = min(math.ceil(128 / (job.recipe.batch_size or 32)), 8)
+    with evaluating(job.network.model), explaining_memory(job.recipe.batch_size):
+        tally = Tally(job.task.objective, job.task.ending)
+        measure(job.network.plain, islice(job.train.epoch(job.recipe.seed), count), tally)
+    tally.sums = summed_by_name(tally.sums, device_of(job.network))
+    return tally.result().accuracy

@@ -68,17 +68,29 @@ def default_batch_size(samples: int) -> int:
 
 
 @torch.no_grad()
-def default_rate(recipe: Recipe, weights: Iterable[Tensor], steps: int) -> tuple[float, str]:
-    """The peak rate for a run of this many steps, and the reason. `weights` are the tensors that will change."""
+def default_rate(recipe: Recipe, weights: Iterable[Tensor], steps: int, accuracy: float | None) -> tuple[float, str]:
+    """The peak rate for a run of this many steps, and the reason.
+
+    `weights` are the tensors that will change, and `accuracy` is the model's on some training data.
+    """
     matrices = [weight for weight in weights if sum(size > 1 for size in weight.shape) > 1 and weight.any()]
+    # Small batches have noisy gradients.
+    calm = min((recipe.batch_size or BATCH_SIZE) * recipe.accumulate / BATCH_SIZE, 1) ** 0.5
     if recipe.optimizer == "sgd":
-        return 0.05 if len(matrices) <= 8 else 0.01, f"the usual one for SGD on {len(matrices)} layers"
-    if recipe.head_only:
-        return 0.01, "the usual one for a head alone"
-    # An adaptive step moves each weight by about the rate, so the rate follows the size of the weights. The layers'
-    # changes add up, so it falls with their number; a short run needs longer steps.
-    sizes = sorted(float(weight.square().mean().sqrt()) for weight in matrices) or [0.05]
-    size = sizes[(len(sizes) - 1) // 2]
-    rate = 0.1 * size * min(4 / len(sizes), 1) * min(max(1000 / steps, 0.25), 4) ** 0.25
-    rate *= 0.3 if recipe.optimizer == "rmsprop" else 1
-    return float(f"{min(max(rate, 2e-5), 0.02):.1e}"), f"for {len(sizes)} layers with weights of about {size:.2g}"
+        rate, reason = calm * (0.05 if len(matrices) <= 8 else 0.01), f"for SGD on {len(matrices)} layers"
+    elif recipe.head_only:
+        rate, reason = 0.01, "for a head alone"
+    else:
+        # An adaptive step moves each weight by about the rate, so the rate follows the size of the weights. The
+        # layers' changes add up, so it falls with their number; a short run needs longer steps.
+        sizes = sorted(float(weight.square().mean().sqrt()) for weight in matrices) or [0.05]
+        size = sizes[(len(sizes) - 1) // 2]
+        rate = calm * min(0.1 * size * min(4 / len(sizes), 1) * min(max(1000 / steps, 0.25), 4) ** 0.25, 0.02)
+        reason = f"for {len(sizes)} layers with weights of about {size:.2g}"
+    if recipe.optimizer == "rmsprop":
+        rate *= 0.3  # It has no momentum to average its steps.
+    if accuracy is not None and accuracy > 0.6:
+        # A model that is mostly right has more to lose than to learn.
+        rate *= max((1 - accuracy) / 0.4, 0.05)
+        reason += f", in a model that starts at {accuracy:.0%}"
+    return float(f"{max(rate, 1e-5):.1e}"), reason

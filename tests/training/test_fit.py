@@ -135,6 +135,14 @@ def test_a_given_rate_is_constant_at_batches_of_256_and_otherwise_small_data_get
     assert (given.schedule, given.batch_size, picked.schedule, picked.batch_size) == ("constant", 256, "one-cycle", 32)
 
 
+def test_the_default_rate_does_not_wreck_a_model_that_is_already_good(shared):
+    digits = jitkit.load_data(shared / "data" / "mnist" / "t10k-images-idx3-ubyte.gz").train
+    model, few, others = jitkit.load(DIGITS), digits.subset(slice(300)), digits.subset(slice(300, 1300))
+    before = jitkit.evaluate(model, others, normalize="unit").accuracy
+    jitkit.fit(model, few, epochs=2)
+    assert jitkit.evaluate(model, others).accuracy > before - 0.01
+
+
 def test_the_seed_alone_decides_the_result():
     def trained(seed):
         model = jitkit.load(DIGITS)
