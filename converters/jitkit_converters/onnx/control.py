@@ -55,6 +55,19 @@ def arguments_of(node: Node) -> list[tuple[str, str]]:
     return [*zip(reversed(node.inputs), reversed(body.inputs), strict=False), *carried]
 
 
+def read_only_arguments(node: Node) -> list[tuple[str, str]]:
+    """Pairs of a node's input and the body's, where the body gets slices of it or hands it on as it is."""
+    if "body" not in node.bodies:
+        return []
+    body, pairs = node.bodies["body"], arguments_of(node)
+    copies = {
+        (inner.outputs[0], inner.inputs[0]) for inner in body.nodes if inner.op_type == "Identity" and inner.outputs
+    }
+    given, carried = pairs[: len(body.inputs)], pairs[len(body.inputs) :]
+    changed = {name for result, name in carried if result != name and (result, name) not in copies}
+    return [(outer, name) for outer, name in given if outer and name not in changed]
+
+
 def results_of(node: Node) -> list[tuple[str, str]]:
     """Pairs of a body's output and the node's output that it becomes."""
     first = int(node.op_type == "Loop")

@@ -187,12 +187,26 @@ class _Analysis:
     def _uses_by(self, node: Node) -> Iterator[tuple[str, Use]]:
         if node.op_type == "If":
             yield from ((inner, self.uses[outer]) for inner, outer in control.results_of(node))
+        for outer, inner in control.read_only_arguments(node):
+            if outer not in self._varying:
+                yield outer, self._use_in_body(inner)
         for value in node.attributes.values():
             if isinstance(value, Reference):
                 yield value.name, Use.WEIGHT
         for index, name in enumerate(node.inputs):
             if name and name not in self._varying:
                 yield name, self._use_at(node, index)
+
+    def _use_in_body(self, name: str) -> Use:
+        """The use that a body makes of one of its inputs."""
+        use, waiting = Use.NONE, [name]
+        while waiting:
+            for node in self._consumers[value := waiting.pop()]:
+                if node.op_type in _PASSES_ON and node.inputs[0] == value:
+                    waiting += node.outputs
+                else:
+                    use |= self._use_at(node, node.inputs.index(value))
+        return use
 
     def _use_at(self, node: Node, index: int) -> Use:
         if (operator := node.operator) is None or not node.outputs:

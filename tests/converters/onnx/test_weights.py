@@ -175,3 +175,29 @@ def test_tied_weights_stay_one_parameter(tmp_path):
     text = "g (float[n,4] x) => (float[n,4] y) { u = Identity(w) h = MatMul(x, w) y = MatMul(h, u) }"
     loaded = read(write_model(tmp_path, text, {"w": (4, 4)}))
     assert parameters(loaded) == {"w"} and codes(loaded) == ["shared_weights"]
+
+
+def test_layers_that_a_scan_runs_through_train(tmp_path):
+    text = """g (float[n,4] x) => (float[n,4] y) {
+        y = Scan<num_scan_inputs=2, body=layer (float[n,4] h, float[4,4] k, float[4] c) => (float[n,4] o) {
+            t = Transpose(k)
+            p = MatMul(h, t)
+            o = Add(p, c)
+        }>(x, w, b)
+    }"""
+    assert parameters(read(write_model(tmp_path, text, {"w": (3, 4, 4), "b": (3, 4)}))) == {"w", "b"}
+
+
+def test_a_weight_that_a_loop_hands_on_trains_and_a_first_state_does_not(tmp_path):
+    text = """g (float[1,4] x) => (float[1,4] y) {
+        y, last = Loop<body=step (int64 i, bool c, float[1,4] h, float[4,4] k) => (bool d, float[1,4] o, float[4,4] l) {
+            d = Identity(c)
+            p = MatMul(h, k)
+            o = Add(p, x)
+            l = Identity(k)
+        }>(rounds, , start, w)
+    }"""
+    loaded = read(write_model(tmp_path, text, {"w": (4, 4), "start": (1, 4), "rounds": np.int64(2)}))
+    assert parameters(loaded) == {"w"}
+    take_step(loaded.module, x := torch.randn(1, 4))
+    assert_equals_onnxruntime(loaded.module, written(loaded, tmp_path), x)
