@@ -124,3 +124,12 @@ def test_a_frozen_file_names_its_steps(fixtures):
 def test_intermediates_of_a_file_fixed_at_one_sample_take_a_batch(tmp_path):
     model, x = jitkit.load(write_chain(tmp_path / "one.onnx", [("Tanh", "a"), ("Relu", "b")], 1)), torch.randn(5, 4)
     torch.testing.assert_close(jitkit.intermediates(model, "a_out", x)[1]["a_out"], x.tanh())
+
+
+def test_text_that_is_no_utf8_is_shown(tmp_path):
+    path = write_chain(tmp_path / "latin.onnx", [("Relu", "first")])
+    model = onnx.load(path)
+    model.graph.node[0].name = "caf@"
+    helper.set_model_props(model, {"caf@": "caf@"})
+    path.write_bytes(model.SerializeToString().replace(b"caf@", "café".encode("latin-1")))
+    assert inspect(path, "--json")["metadata"] == {"caf\ufffd": "caf\ufffd"}

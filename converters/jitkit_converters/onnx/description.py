@@ -9,6 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 
 from jitkit_converters.hub import Signature
 from jitkit_converters.onnx import protos, sidefiles, tensors
+from jitkit_converters.onnx.protos import text
 from jitkit_converters.onnx.signature import signature_of
 
 
@@ -49,23 +50,27 @@ def describe(path: Path) -> Description:
     model = protos.parse(path)
     return Description(
         ir_version=model.ir_version,
-        opsets={domain or "ai.onnx": version for domain, version in protos.opsets(model).items()},
-        producer=f"{model.producer_name} {model.producer_version}".strip(),
+        opsets={text(domain) or "ai.onnx": version for domain, version in protos.opsets(model).items()},
+        producer=f"{text(model.producer_name)} {text(model.producer_version)}".strip(),
         signature=signature_of(model.graph),
         operators=dict(Counter(_operator(node) for _, node in protos.sites(model)).most_common()),
-        nodes=tuple(NodeSummary(n.name, _operator(n), tuple(n.input), tuple(n.output)) for n in model.graph.node),
+        nodes=tuple(map(_summary, model.graph.node)),
         tensors=_stored_tensors(model),
-        side_files=tuple(sidefiles.locations(model)),
-        metadata={entry.key: entry.value for entry in model.metadata_props},
+        side_files=tuple(map(text, sidefiles.locations(model))),
+        metadata={text(entry.key): text(entry.value) for entry in model.metadata_props},
     )
 
 
+def _summary(node: NodeProto) -> NodeSummary:
+    return NodeSummary(text(node.name), _operator(node), tuple(map(text, node.input)), tuple(map(text, node.output)))
+
+
 def _operator(node: NodeProto) -> str:
-    return f"{node.domain}.{node.op_type}" if protos.domain_of(node) else node.op_type
+    return f"{text(node.domain)}.{text(node.op_type)}" if protos.domain_of(node) else text(node.op_type)
 
 
 def _stored_tensors(model: ModelProto) -> tuple[StoredTensor, ...]:
     named = [(t.name, t) for scope in protos.scopes(model) if isinstance(scope, GraphProto) for t in scope.initializer]
     constants = [node for _, node in protos.sites(model) if node.op_type == "Constant" and node.output]
     named += [(node.output[0], item.t) for node in constants for item in node.attribute if item.HasField("t")]
-    return tuple(StoredTensor(name, tensors.type_name(t.data_type), tuple(t.dims)) for name, t in named)
+    return tuple(StoredTensor(text(name), tensors.type_name(t.data_type), tuple(t.dims)) for name, t in named)

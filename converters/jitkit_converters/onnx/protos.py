@@ -110,5 +110,10 @@ def attribute_value(attribute: AttributeProto) -> Any:
         return value
     value = onnx.helper.get_attribute_value(attribute)
     if attribute.type == AttributeProto.STRINGS:
-        return [item.decode(errors="replace") for item in value]
+        return list(map(text, value))
+    return text(value) if isinstance(value, bytes) else value
+
+
+def text(value: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is no UTF-8."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value

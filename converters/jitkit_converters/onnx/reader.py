@@ -53,7 +53,7 @@ def _load(model: ModelProto, path: Path) -> Loaded:
             tensors.strip(proto)
         elif sidefiles.is_external(proto):
             kept[index] = tensor_at[index] if index in tensor_at else builder.tensor(proto)
-    metadata = next((entry.value for entry in model.metadata_props if entry.key == METADATA_KEY), None)
+    metadata = next((protos.text(entry.value) for entry in model.metadata_props if entry.key == METADATA_KEY), None)
     program = Program(plan)
     origin = OnnxOrigin(
         model.SerializeToString(), program, places, kept, slots, tuple(findings), metadata, tolerance(plan, stored)
