@@ -66,13 +66,10 @@ class ArrayImages:
     def take(self, indices: Tensor, shape: ImageShape) -> Tensor:
         """As uint8 where bytes need no change, else as float32."""
         chosen = self.pixels[indices.cpu().numpy()]
-        stays_bytes = chosen.dtype == np.uint8 and not self.invert
-        batch = torch.from_numpy(np.ascontiguousarray(chosen, None if stays_bytes else np.float32))
-        if self.invert:
-            batch = self.white - batch
-        if self.shape[:2] == (1, 1) and self.shape[2] > 1:
-            return self._rows_as(batch, shape)
-        return fitted(batch, shape, self.name(0))
+        batch = torch.from_numpy(np.ascontiguousarray(chosen, None if chosen.dtype == np.uint8 else np.float32))
+        is_row = self.shape[:2] == (1, 1) and self.shape[2] > 1
+        batch = self._rows_as(batch, shape) if is_row else fitted(batch, shape, self.name(0))
+        return self.white - batch if self.invert else batch  # Last, so that an alpha channel is not inverted.
 
     def _rows_as(self, rows: Tensor, shape: ImageShape) -> Tensor:
         # Rows of unknown height and width can be folded, but resizing them would mix unrelated pixels.
@@ -122,6 +119,12 @@ def _unflattened(array: np.ndarray, source: str, settings: DataSettings) -> np.n
             raise JitkitError(
                 f"{source} has {values} values for each image, but --image-shape makes "
                 f"{math.prod(settings.image_shape)}. Give the size that is stored; jitkit resizes it for the model."
+            )
+        stored, given = ([size for size in sizes if size > 1] for sizes in (array.shape[1:], settings.image_shape))
+        if len(stored) == len(given) and stored != given:
+            raise JitkitError(
+                f"{source} has images of shape {list(array.shape[1:])}, which --image-shape would scramble. "
+                "Leave it out: it is for images that are stored as flat rows."
             )
         return array.reshape(len(array), *settings.image_shape)
     if array.ndim > 2:

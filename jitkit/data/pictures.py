@@ -45,9 +45,8 @@ def is_picture(path: str) -> bool:
 def read_pictures(paths: Sequence[str], source: str, settings: DataSettings) -> Images:
     # The order is shuffled because a stride could fall in step with a pattern in the names.
     chosen = np.random.default_rng(0).permutation(len(paths))[:_SAMPLE]
-    sample = [(pixels.shape, pixels.nbytes) for pixels in (decode(paths[index]) for index in sorted(chosen))]
+    sample = [(pixels.shape, pixels.nbytes) for pixels in (_decode(paths[index], settings) for index in sorted(chosen))]
     small = np.mean([size for _, size in sample]) * len(paths) <= MEMORY_BYTES
-    settings = replace(settings, pixel_max=settings.pixel_max or 255.0, channels="first", image_shape=None)
     fits = small if settings.stream is None else not settings.stream
     if fits and (images := _in_memory(paths, source, settings)):
         return images
@@ -62,14 +61,15 @@ def _in_memory(paths: Sequence[str], source: str, settings: DataSettings) -> Ima
     buffer = bytearray()
     layouts = []
     for path in paths:
-        pixels = decode(path)
+        pixels = _decode(path, settings)
         layouts.append((pixels.shape, pixels.dtype, len(buffer)))
         buffer += pixels.tobytes()
         if settings.stream is None and len(buffer) > 2 * MEMORY_BYTES:
             return None
     if len({layout[:2] for layout in layouts}) == 1:
         stacked = np.frombuffer(buffer, pixels.dtype).reshape(-1, *pixels.shape)
-        return ArrayImages.of(stacked, source, settings, paths.__getitem__)
+        as_decoded = replace(settings, pixel_max=settings.pixel_max or 255.0, channels="first", image_shape=None)
+        return ArrayImages.of(stacked, source, as_decoded, paths.__getitem__)
     decoded = [np.ndarray(shape, dtype, buffer, offset) for shape, dtype, offset in layouts]
     return FileImages(paths, _most_common([pixels.shape for pixels in decoded], settings), settings, decoded)
 
@@ -106,26 +106,37 @@ class FileImages:
         batch = torch.empty(len(indices), *shape)
         for position, index in enumerate(indices.tolist()):
             # A JPEG decodes several times faster at a fraction of its size; twice the target loses no detail.
-            pixels = self.decoded[index] if self.decoded else decode(self.paths[index], 2 * max(shape[1:]))
+            pixels = (
+                self.decoded[index] if self.decoded else _decode(self.paths[index], self.settings, 2 * max(shape[1:]))
+            )
             image = torch.tensor(pixels.swapaxes(1, 2) if self.settings.transpose else pixels)
             batch[position] = fitted(image[None], shape, self.paths[index])[0]
         return self.white - batch if self.settings.invert else batch
 
 
-def decode(path: str, least_side: int | None = None) -> np.ndarray:
-    """[1 or 3, H, W] on the scale 0..255: uint8, or float32 for deeper images."""
+def _decode(path: str, settings: DataSettings, least_side: int | None = None) -> np.ndarray:
+    """[1 or 3, H, W]: uint8, or float32 for deeper images. The scale is 0..255 or, with `pixel_max`, the stored one."""
     with _opened(path) as image:
         if least_side:
             image.draft(None, (least_side, least_side))
         ImageOps.exif_transpose(image, in_place=True)
-        pixels = _deep_grey(image) if image.mode.startswith(("I", "F")) else _grey_or_colour(image)
-    if pixels.dtype != np.uint8 and not 0 <= pixels.min() <= pixels.max() <= 255:
-        raise JitkitError(f"{path} has pixels that are NaN, negative or beyond 16 bits. Save it as PNG, or remove it.")
+        pixels = _deep_grey(image, settings) if image.mode.startswith(("I", "F")) else _grey_or_colour(image)
+    if pixels.dtype != np.uint8 and not _in_range(pixels, settings):
+        raise JitkitError(
+            f"{path} has pixels that are NaN, negative or beyond 16 bits. Remove it, or give the value of white "
+            "with --pixel-max."
+        )
     return np.atleast_3d(pixels).transpose(2, 0, 1)
 
 
-def _deep_grey(image: Image.Image) -> np.ndarray:
+def _in_range(pixels: np.ndarray, settings: DataSettings) -> bool:
+    return bool(np.isfinite(pixels).all() if settings.pixel_max else 0 <= pixels.min() <= pixels.max() <= 255)
+
+
+def _deep_grey(image: Image.Image, settings: DataSettings) -> np.ndarray:
     pixels = np.asarray(image).astype(np.float32)
+    if settings.pixel_max:
+        return pixels
     if image.mode == "F":
         return pixels * 255 if pixels.max() <= 1 else pixels
     return pixels / 257

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import dataclass, fields
+from numbers import Integral, Real
 from typing import Any, Literal
 
 from jitkit_converters.errors import JitkitError
@@ -33,10 +34,10 @@ class DataSettings:
         for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
                 raise JitkitError(f"{name} is {getattr(self, name)!r}. Choose from {', '.join(allowed)}.")
-        if self.image_shape is not None and (len(self.image_shape) not in (2, 3) or min(self.image_shape) < 1):
+        if self.image_shape is not None and not _is_image_shape(self.image_shape):
             raise JitkitError("--image-shape takes two or three sizes, in the order stored: 28,28 or 32,32,3.")
-        if self.pixel_max is not None and not 0 < self.pixel_max < math.inf:
-            raise JitkitError("--pixel-max is the value of a white pixel, so it must be above 0.")
+        if self.pixel_max is not None and not (isinstance(self.pixel_max, Real) and 0 < self.pixel_max < math.inf):
+            raise JitkitError("--pixel-max is the value of a white pixel, so it must be a number above 0.")
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> DataSettings:
@@ -44,3 +45,8 @@ class DataSettings:
         if unknown := sorted(options.keys() - known):
             raise JitkitError(f"There is no data option {unknown[0]!r}. Choose from {', '.join(known)}.")
         return cls(**options)
+
+
+def _is_image_shape(sizes: Any) -> bool:
+    has_length = isinstance(sizes, tuple | list) and len(sizes) in (2, 3)
+    return has_length and all(isinstance(size, Integral) and int(size) >= 1 for size in sizes)

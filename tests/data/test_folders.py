@@ -167,3 +167,10 @@ def test_files_folders_and_arrays_join_in_the_order_given(tmp_path):
         str(tmp_path / "some/1.png"),
         f"{tmp_path / 'rest.npy'}, image 1",
     ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_pixel_max_is_the_stored_white_of_a_16_bit_file(tmp_path, stream):
+    Image.fromarray(np.full((4, 4), 819, np.uint16)).save(tmp_path / "scan.png")
+    images = load_images(tmp_path, pixel_max=4095, stream=stream)
+    np.testing.assert_allclose(images.take(torch.arange(1), (1, 4, 4)) / images.white, 0.2, rtol=1e-6)

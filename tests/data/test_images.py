@@ -27,6 +27,7 @@ def read(array, shape=None, **options):
         (COLOUR.reshape(2, -1), {"channels": "last"}),
         (PLANAR.reshape(2, -1), {"image_shape": (3, 8, 8)}),
         (255 - COLOUR, {"invert": True}),
+        (np.concatenate([255 - COLOUR, np.full((2, 8, 8, 1), 255, np.uint8)], 3), {"invert": True}),
         (COLOUR.swapaxes(1, 2), {"transpose": True}),
     ],
 )
@@ -71,3 +72,16 @@ def test_dim_pixels_are_pointed_out(caplog):
 def test_an_unknown_option_lists_the_known_ones():
     with pytest.raises(JitkitError, match=r"'inverted'.*invert"):
         read(GREY, inverted=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"image_shape": (3, 8, 8)}, "would scramble"),
+        ({"image_shape": 192}, "two or three sizes"),
+        ({"pixel_max": "16"}, "a number above 0"),
+    ],
+)
+def test_options_that_do_not_suit_the_images_are_refused(options, message):
+    with pytest.raises(JitkitError, match=message):
+        read(COLOUR, **options)
