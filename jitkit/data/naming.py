@@ -79,7 +79,14 @@ def one_dataset(found: Sequence[NamedT], wanted: str | None, where: object) -> d
             raise JitkitError(
                 f"{where} holds several data sets: {_datasets(found)}. Choose with --dataset NAME, or pass one file."
             )
+        if _meaning(rival.source) != _meaning(entry.source):
+            _log.warning(f"Left out {entry.source}, as {rival.source} takes its place. To use it, rename one of them.")
     return chosen
+
+
+def _meaning(source: str) -> set[str]:
+    """The words in which copies of a file agree."""
+    return {word for word in words_of(source) if not _FORMAT_WORD.fullmatch(word)}
 
 
 def _matching(found: Sequence[NamedT], wanted: str, where: object) -> list[NamedT]:

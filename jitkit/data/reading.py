@@ -128,6 +128,8 @@ def _read_file(path: Path, settings: DataSettings) -> dict[str, Part]:
     arrays = arrays_in(path)
     if len(arrays) == 1:
         arrays = _with_partner(arrays[0], path, settings)
+    elif settings.labels is not None:
+        raise JitkitError(f"--labels goes with a file of one array, but {path} has {len(arrays)}. Leave the flag out.")
     parts = read_pairs(arrays, path, settings)
     return parts if len(parts) > 1 else {"train": next(iter(parts.values()))}
 
@@ -179,6 +181,8 @@ def _read_folder(root: Path, settings: DataSettings) -> dict[str, Split]:
     tables = tables or [file for file in files if _TEXT_FILE.search(file.path.name) and file.name.split]
     if arrays:
         parts = read_pairs(arrays, root, settings)
+        if tables:
+            _log.warning(f"Left out {listed([file.source for file in tables])}: arrays are read in place of tables.")
     elif tables and picture_folders < 2 and pictures <= _FEW_PICTURES:
         parts = _read_tables(tables, root, settings)
     elif pictures or any(is_picture(file.source) for file in files):

@@ -257,3 +257,22 @@ def test_a_file_that_expands_too_far_is_refused_before_it_is_unpacked(tmp_path):
     write_files(tmp_path, pair(header + gzip.compress(bytes(1 << 20)) * 1024))
     with pytest.raises(JitkitError, match=r"1,073,741,824 bytes.*limits"):
         load_data(tmp_path)
+
+
+def test_a_file_of_labels_is_never_passed_over(tmp_path):
+    np.savez(tmp_path / "both.npz", x=X, y=Y)
+    np.save(tmp_path / "corrected.npy", Y[::-1])
+    with pytest.raises(JitkitError, match="--labels goes with a file of one array"):
+        load_data(tmp_path / "both.npz", labels=tmp_path / "corrected.npy")
+
+
+def test_a_second_array_for_one_split_is_named_when_left_out(tmp_path, caplog):
+    np.savez(tmp_path / "d.npz", x_train=X, y_train=Y, x_val=X, y_val=Y, x_dev=TEST_X, y_dev=TEST_Y)
+    assert_holds(load_data(tmp_path / "d.npz").val, X, Y)
+    assert "[x_dev]" in caplog.text
+
+
+def test_a_compressed_copy_is_left_out_without_a_warning(tmp_path, caplog):
+    plain = idx_set("{split}-{role}-idx{n}-ubyte")
+    load_data(write_files(tmp_path, plain | {f"{name}.gz": gzip.compress(data) for name, data in plain.items()}))
+    assert not caplog.text

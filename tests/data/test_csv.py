@@ -188,3 +188,23 @@ BROKEN = {
 def test_broken_tables_name_the_file_and_line(read, content, message):
     with pytest.raises(JitkitError, match=f"d.csv.*{message}"):
         read(content)
+
+
+def test_tables_of_headers_or_row_numbers_alone_are_refused(read):
+    with pytest.raises(JitkitError, match="no rows of pixels"):
+        read([list(map(str, range(17)))] * 2)
+    with pytest.raises(JitkitError, match="no columns of pixels"):
+        read([["id"], ["1"], ["2"]], label_column="first")
+
+
+def test_columns_named_by_colour_are_all_pixels(read):
+    colour = np.random.default_rng(0).integers(0, 256, (3, 3, 4, 4))
+    header = ["label", *(f"{channel}{index}" for channel in "rgb" for index in range(16))]
+    rows = [[str(value) for value in (label, *image.flat)] for label, image in enumerate(colour)]
+    np.testing.assert_array_equal(pixels_of(read([header, *rows], channels="first").train.images, (3, 4, 4)), colour)
+
+
+def test_a_table_beside_arrays_is_named_when_left_out(tmp_path, caplog):
+    np.savez(tmp_path / "train.npz", x=X, y=Y)
+    assert load_data(write_files(tmp_path, {"test.csv": csv_text(ROWS)})).test is None
+    assert "test.csv" in caplog.text

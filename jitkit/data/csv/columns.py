@@ -163,7 +163,7 @@ class _Sample:
         if name and name in folded:
             return folded.index(name)
         if name in ("first", "last"):
-            return self.without_index(self.filled, False)[0 if name == "first" else -1]
+            return (self.without_index(self.filled, False) or self.filled)[0 if name == "first" else -1]
         raise JitkitError(
             f"{self.path} has no column {name!r}. Give --label-column a name from the header, a number from 1 to "
             f"{self.width}, first or last."
@@ -203,6 +203,8 @@ class _Sample:
         packed = [column for column in numeric if _is_packed(self.rows[0][column])]
         if len(packed) == 1:
             pixels = packed
+        elif len(numeric) == 3 * count:  # Named by colour, as in r0, g0 and b0.
+            pixels = numeric
         elif "0" in usual and (self.is_image(count) or (count == len(numeric) - 1 and not self.is_image(count + 1))):
             pixels = [column for column in numeric if patterns[column] == usual]
         else:

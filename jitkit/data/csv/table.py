@@ -76,8 +76,12 @@ def _top(rows: list[Row], path: Path, settings: DataSettings, notes: list[int]) 
     if rows and (has_header(rows, path) if settings.header is None else settings.header):
         header = rows.pop(0)
     if not rows:
-        raise JitkitError(f"{path} is empty: it has no rows of pixels. Fill it or remove it.")
+        raise _empty(path)
     return header, rows
+
+
+def _empty(path: Path) -> JitkitError:
+    return JitkitError(f"{path} is empty: it has no rows of pixels. Fill it or remove it.")
 
 
 def _body(rows: Iterable[Row], header: Row | None, width: int, path: Path, notes: list[int]) -> Iterator[Row]:
@@ -109,6 +113,8 @@ def _gather(rows: Iterator[Row], columns: Columns, path: Path) -> Table:
         labels += [row.cells[column] for row in block for column in columns.labels]
         if columns.split is not None:
             splits += [_split_of(row, columns.split, path) for row in block]
+    if not lines:
+        raise _empty(path)
     values = pixels.as_array()
     stored = np.array(_decoded(labels, path), object).reshape(len(lines), -1) if columns.labels else None
     if columns.label_at_an_end:
