@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ _SIGNAL_LENGTHS = (512, 576, 16000)
 _TOKENS = (16,)
 _FREE_SIZES = (16, 64, 224)
 _MAX_ELEMENTS = 1 << 28
+_PLAIN_DTYPE = re.compile(r"torch\.(bool|(u?int|b?float|complex)(8|16|32|64|128))")
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ def parse_shape(text: str) -> InputSpec:
     """Reads "1,3,224,224", "1,length:int64" (a free axis and a dtype) or "=16000" (the value of a scalar input)."""
     sizes, _, dtype_name = text.replace(" ", "").partition(":")
     dtype = getattr(torch, dtype_name, None) if dtype_name else None
-    if dtype_name and not isinstance(dtype, torch.dtype):
-        raise JitkitError(f"The input shape {text} names no dtype that torch knows. Try float32, int64 or bool.")
+    if dtype_name and not (isinstance(dtype, torch.dtype) and _PLAIN_DTYPE.fullmatch(str(dtype))):
+        raise JitkitError(f"The input shape {text} names no dtype of an input. Try float32, int64 or bool.")
     if re.fullmatch(r"=(-?\d{1,18}(\.\d*)?(e-?\d+)?|true|false)", sizes):
         word = sizes[1:]
         value = word == "true" if word.isalpha() else int(word) if word.lstrip("-").isdigit() else float(word)
@@ -92,7 +94,7 @@ def make_inputs(
     for spec in specs:
         if spec.value is not None and not isinstance(spec.value, Tensor):
             scalar = spec.kind == "tensor" and isinstance(spec.value, int | float)
-            inputs.append(torch.tensor(spec.value, dtype=spec.dtype) if scalar else spec.value)
+            inputs.append(_scalar(spec) if scalar else spec.value)
         elif spec.kind != "tensor" or spec.shape is None:
             example = "--input-shape 1,1,28,28" if spec.kind == "tensor" else "--input-shape =1 for a number"
             raise JitkitError(f"{name_of(model)} does not say what its input {spec.name} is like. Give {example}.")
@@ -158,8 +160,15 @@ def _size(axis: Axis, position: int, lead: Axis, batch: int | None, free: int) -
     return (batch or 2) if position == 0 or named_batch else free
 
 
+def _scalar(spec: InputSpec) -> Tensor:
+    try:
+        return torch.tensor(spec.value, dtype=spec.dtype)
+    except RuntimeError as error:
+        raise JitkitError(f"The input {spec.name} is {spec.dtype}, which cannot hold {spec.value}.") from error
+
+
 def _random(spec: InputSpec, shape: list[int], generator: torch.Generator) -> Tensor:
-    if torch.Size(shape).numel() > _MAX_ELEMENTS:
+    if math.prod(shape) > _MAX_ELEMENTS:
         raise JitkitError(f"The input {spec.name} of shape {shape} is too large to make up. Give a smaller shape.")
     dtype = spec.dtype or torch.float32
     if dtype.is_floating_point or dtype.is_complex:

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import jitkit
-from jitkit.probes import working_inputs
+from jitkit.probes import make_inputs, working_inputs
 from tests.samples import onnx_file
 
 
@@ -28,3 +28,12 @@ def test_a_signal_of_free_length_and_its_sample_rate_are_guessed(tmp_path):
 def test_the_input_of_a_scripted_file_is_guessed(tmp_path, layers, shape):
     torch.jit.script(nn.Sequential(*layers)).save(tmp_path / "scripted.pt")
     assert working_inputs(jitkit.load(tmp_path / "scripted.pt"))[0].shape == shape
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [("4294967296,4294967296", "too large"), ("1,2:qint8", "no dtype"), ("=99999999999:int32", "cannot hold")],
+)
+def test_an_input_that_cannot_be_made_is_refused(shape, message):
+    with pytest.raises(jitkit.JitkitError, match=message):
+        make_inputs(nn.Linear(2, 2), input_shapes=[shape])

@@ -74,7 +74,7 @@ class Layer:
 
 
 def parse(layers: str | Sequence[str]) -> list[Layer]:
-    if not isinstance(layers, str) and not all(isinstance(layer, str) for layer in layers):
+    if not isinstance(layers, Sequence) or not all(isinstance(layer, str) for layer in layers):
         raise JitkitError('Give each layer as text, as in ["input 784", "dense 10"].')
     line = (layers if isinstance(layers, str) else ",".join(layers)).lower()
     texts = [" ".join(text.split()) for text in re.split(r"[,;\n]", line) if text.strip()]
