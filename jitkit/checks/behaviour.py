@@ -20,6 +20,7 @@ from jitkit.state import find_state
 
 _SAMPLES = 3
 _REORDERED_SUMS = 1e-5  # A GPU may add in another order each time.
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def outputs_of(model: nn.Module, inputs: tuple[Any, ...], seed: int = 0) -> Any:
@@ -70,9 +71,6 @@ def _state(model: nn.Module) -> dict[str, Any]:
             if plain and name not in _MODULE_ATTRIBUTES:
                 state[f"{prefix}.{name}".lstrip(".")] = value
     return state
-
-
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def check_batching(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:

@@ -35,8 +35,7 @@ class Float64(TorchDispatchMode):
             self.rounds = True
         if self.smooth and name in ("round", "round_"):
             return args[0].clone() if name == "round" else args[0]
-        if (
-            function.is_view or function._schema.is_mutable
-        ):  # A widened copy would take the change in the original's place.
+        # A widened copy would take the change in the original's place.
+        if function.is_view or function._schema.is_mutable:
             return function(*args, **kwargs)
         return tree_map(widened, function(*tree_map(widened, args), **tree_map(widened, kwargs)))

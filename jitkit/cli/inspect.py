@@ -31,7 +31,8 @@ _WIDTH = 116
 def command(path: Path, input_shapes: tuple[str, ...], everything: bool, code: bool) -> dict[str, Any]:
     """Show what is in a model file: its inputs, layers, parameters and findings."""
     from jitkit.checks.inspection import inspect_file
-    from jitkit.model import load, state_of
+    from jitkit.model import load
+    from jitkit.state import state_of
 
     if code:
         model = load(path)

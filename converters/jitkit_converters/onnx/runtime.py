@@ -31,7 +31,8 @@ class Session:
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         providers: list[Any] = ["CPUExecutionProvider"]
-        if device is not None and device.type == "cuda" and "CUDAExecutionProvider" in _listed_providers():
+        lists_cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+        if device is not None and device.type == "cuda" and lists_cuda:
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
         source = _with_outputs(path, outputs, options) if outputs else str(path)
         try:
@@ -106,10 +107,6 @@ def _with_outputs(path: Path, outputs: Sequence[str], options: Any) -> bytes:
         model.graph.output.add(name=name)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     return bytes(model.SerializeToString())
-
-
-def _listed_providers() -> list[str]:
-    return list(onnxruntime.get_available_providers())
 
 
 def _to_numpy(value: Any) -> Any:
