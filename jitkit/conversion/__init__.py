@@ -156,6 +156,9 @@ def _caveats(captured: Capture, samples: Samples) -> Iterator[Finding]:
 
 
 def _capture(module: nn.Module, samples: Samples, outputs: tuple[str, ...], declared: bool) -> tuple[Capture, Samples]:
+    state = find_state(module)
+    if samples.batch_axes and state is not None and state.batch_method == "mapped":
+        return capture_samplewise(module, samples.example(outputs), samples.batch_axes), samples
     try:
         return capture(module, samples.example(outputs)), samples
     except FixedAxisError as error:

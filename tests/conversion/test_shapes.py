@@ -41,12 +41,14 @@ def test_a_named_axis_is_free_and_a_state_has_its_batch_second(tmp_path, suffix,
     assert_same(opened(tmp_path / f"model{suffix}")(*unseen), module(*unseen))
 
 
-@pytest.mark.parametrize("suffix", [".pt", ".pt2"])
-def test_code_that_loops_over_samples_takes_any_batch(tmp_path, suffix):
-    module = Function(lambda self, x: torch.stack([self.fc(row) / row.sum() for row in x]), fc=nn.Linear(4, 2))
-    jitkit.save(module, tmp_path / f"model{suffix}", torch.rand(1, 4))
-    x = torch.rand(7, 4)
-    assert_same(opened(tmp_path / f"model{suffix}")(x), module(x))
+def test_code_that_loops_over_samples_takes_any_batch(tmp_path):
+    layers = [nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 2)]
+    module = Function(lambda self, x: torch.cat([self.net(row[None]) / row.sum() for row in x]))
+    module.net = nn.Sequential(*layers)
+    saved = jitkit.save(module, tmp_path / "model.pt", torch.rand(1, 1, 6, 6))
+    assert [finding.code for finding in saved.findings] == ["training_code_lost"]
+    x = torch.rand(7, 1, 6, 6)
+    assert_same(opened(tmp_path / "model.pt")(x), module.eval()(x))
 
 
 def count_calls(self, x):

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import replace
+import operator
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.fx import Interpreter
 from torch.utils import _pytree as pytree
 
+from jitkit_converters.capture.nodes import by_keyword
 from jitkit_converters.capture.program import Capture, Example, capture, export, in_mode, quiet, stored_tensors
 from jitkit_converters.capture.recurrent import RECURRENT
 
 _WITHOUT_BATCHING_RULE = (*RECURRENT, torch.ops.aten.scaled_dot_product_attention.default)
+_ON_LAST_AXES = ("linear", "layer_norm", "rms_norm", "constant_pad_nd")
+_ALONG_AXES = ("cat", "stack", "roll", "split", "split_with_sizes", "chunk", "unbind", "squeeze", "slice", "select")
+_ON_ROWS = re.compile(
+    r"conv.*|.*_pool\dd.*|upsample_.*|group_norm|_native_batch_norm_legit_no_training|prelu|pad|pixel_.*"
+)
+"""Operators that treat each row of their first axis apart."""
 
 
 def capture_samplewise(module: nn.Module, example: Example, batch_axes: Collection[str]) -> Capture:
@@ -33,17 +43,83 @@ def capture_samplewise(module: nn.Module, example: Example, batch_axes: Collecti
     def forward(self: nn.Module, *inputs: Any) -> Any:
         stored = stored_tensors(self, program)
         samples = [
-            leaf if axis is None else leaf.unsqueeze(axis + 1)
+            leaf if axis is None else _Stack(leaf.unsqueeze(axis + 1).movedim(axis, 0))
             for leaf, axis in zip(pytree.tree_leaves(inputs), axes, strict=True)
         ]
-        stacked = torch.vmap(lambda *given: program.graph_module(*stored, *given), axes)(*samples)
-        results = [
-            each[0] if axis is None else each.movedim(0, axis).squeeze(axis + 1)
-            for each, axis in zip(stacked[-len(output_axes) :], output_axes, strict=True)
-        ]
+        outputs = _Mapper(program.graph_module, garbage_collect_values=False).run(*stored, *samples)
+        results = list(map(_joined, outputs[-len(output_axes) :], output_axes))
         return program.call_spec.out_spec.unflatten(results)
 
     return capture(module, example, forward)
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """One value for each sample, along a new first axis."""
+
+    tensor: Tensor
+
+
+class _Mapper(Interpreter):
+    """Runs a graph of one sample on stacks. `torch.vmap` alone would do, but some of its rules fix the batch size."""
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves, structure = pytree.tree_flatten((tuple(args), dict(kwargs)))
+        stacked = [index for index, leaf in enumerate(leaves) if isinstance(leaf, _Stack)]
+        name = getattr(target, "_opname", "")
+        if not stacked or target is operator.getitem:
+            return target(*args, **kwargs)
+        if name.startswith("_assert"):
+            return None
+        if name in _ALONG_AXES and (shifted := _shifted(by_keyword(target, args, kwargs), leaves[stacked[0]].tensor)):
+            return pytree.tree_map_only(Tensor, _Stack, target(*shifted))
+        if stacked == [0] and isinstance(args[0], _Stack):
+            results = _directly(name, lambda x: target(x, *args[1:], **kwargs), args[0].tensor, args[1:])
+            if results is not None:
+                return pytree.tree_map_only(Tensor, _Stack, results)
+
+        def one(*tensors: Tensor) -> Any:
+            given = dict(zip(stacked, tensors, strict=True))
+            own_args, own_kwargs = structure.unflatten([given.get(index, leaf) for index, leaf in enumerate(leaves)])
+            return target(*own_args, **own_kwargs)
+
+        return pytree.tree_map_only(Tensor, _Stack, torch.vmap(one)(*(leaves[index].tensor for index in stacked)))
+
+
+def _shifted(arguments: dict[str, Any], stack: Tensor) -> list[Any] | None:
+    """The arguments for stacks, of an operator that works along the axes that it is given."""
+    key = "dim" if "dim" in arguments else "dims"
+    if arguments.get(key) in (None, []):
+        return None
+    axes = arguments[key] if isinstance(arguments[key], int) else list(arguments[key])
+    arguments[key] = pytree.tree_map(lambda axis: axis + (axis >= 0), axes)
+
+    def as_stack(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.expand(stack.shape[0], *item.shape)
+        return item.tensor if isinstance(item, _Stack) else item
+
+    return pytree.tree_map(as_stack, list(arguments.values()))
+
+
+def _directly(name: str, call: Callable[[Tensor], Any], x: Tensor, rest: tuple[Any, ...]) -> Any:
+    """The result for a stack, where the operator needs no mapping."""
+    if name in ("view", "reshape", "_unsafe_view") and isinstance(rest[0], list):
+        return x.reshape(x.shape[0], *rest[0])
+    if name == "index_select":
+        return x.index_select(rest[0] + (rest[0] >= 0), rest[1])
+    if name in _ON_LAST_AXES or (name == "pad" and rest[1:2] in ((), ("constant",))):
+        return call(x)
+    if not _ON_ROWS.fullmatch(name) or x.dim() < 3:
+        return None
+    rows = call(x.flatten(0, 1))
+    return pytree.tree_map_only(Tensor, lambda y: y.unflatten(0, x.shape[:2]) if y.dim() > 1 else y, rows)
+
+
+def _joined(output: Any, axis: int | None) -> Any:
+    if not isinstance(output, _Stack):
+        return output
+    return output.tensor[0] if axis is None else output.tensor.movedim(0, axis).squeeze(axis + 1)
 
 
 def _grown_axis(single: Any, several: Any) -> int | None:
