@@ -30,6 +30,10 @@ _FOREIGN = (
 def detect(path: Path) -> str:
     """Gives "torchscript", "onnx" or "pt2", or refuses with what the file really is."""
     head = _read_start(path, _HEAD_BYTES)
+    if head[8:10] == b'{"' and not any(
+        head[5:8]
+    ):  # First, since it starts with a length, which may look like anything.
+        raise _weights_only(path, "it is a safetensors file")
     if head.startswith(b"PK"):
         return _detect_archive(path)
     for offset, magic, what, advice in _FOREIGN:
@@ -37,8 +41,6 @@ def detect(path: Path) -> str:
             raise JitkitError(f"{path} is {what}. {_READS}\n{advice}")
     if head.startswith(b"\x80"):
         raise _pickled(path, _read_start(path, _PICKLE_BYTES), by_torch=_TORCH_SAVE_MAGIC in head)
-    if head[8:10] == b'{"' and not any(head[5:8]):
-        raise _weights_only(path, "it is a safetensors file")
     if _is_text(head):
         raise _text(path, head)
     if head[0] in _ONNX_TAGS:
