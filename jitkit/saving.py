@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
 import shutil
@@ -88,6 +89,11 @@ def save_model(model: nn.Module, path: Path, example_inputs: Any = None) -> Save
         saved: Saved = importlib.import_module("jitkit.conversion").save(model, path, example_inputs)
         return saved
     inputs = _as_inputs(example_inputs, model) if example_inputs is not None else working_inputs(model)
+    checked = model
+    if inputs is None and _precision(model) not in (None, torch.float32):
+        # After .double() or .half() the model refuses the file's inputs, and the file keeps its own precision.
+        checked = copy.deepcopy(model).float()
+        inputs = working_inputs(checked)
     with staged(path) as file:
         findings = state.loaded.origin.write(model, file, state.record.to_json())
         runtime, reloaded = _reload(file, state, findings)
@@ -97,7 +103,9 @@ def save_model(model: nn.Module, path: Path, example_inputs: Any = None) -> Save
                 "Give --input-shape, or example inputs, to have its outputs checked."
             )
             return Saved(path, state.format, None, None, (*findings, Finding("unverified", message)))
-        gap = _compare(model, reloaded, inputs, f"{path} was not written: in {runtime}")
+        if isinstance(reloaded, nn.Module) and _precision(reloaded) != _precision(checked):
+            reloaded.to(_precision(checked))
+        gap = _compare(checked, reloaded, inputs, f"{path} was not written: in {runtime}")
     return Saved(path, state.format, runtime, gap, tuple(findings))
 
 
@@ -124,9 +132,8 @@ def _reload(file: Path, state: ModelState, findings: list[Finding]) -> tuple[str
 
 
 def _compare(model: nn.Module, reloaded: Callable[..., Any], inputs: tuple[Any, ...], failure: str) -> float:
-    precision = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
     tolerance = state_of(model).loaded.tolerance
-    if precision in (torch.float16, torch.bfloat16) or device_of(model).type != "cpu":
+    if _precision(model) in (torch.float16, torch.bfloat16) or device_of(model).type != "cpu":
         tolerance = max(tolerance, 2e-2)  # Half precision, and the TF32 convolutions of a GPU, keep three digits.
     with evaluating(model):
         gap = difference(reloaded(*tree_map_only(Tensor, Tensor.cpu, inputs)), model(*inputs))
@@ -137,6 +144,10 @@ def _compare(model: nn.Module, reloaded: Callable[..., Any], inputs: tuple[Any, 
             "or run `jitkit doctor` on the original."
         )
     return gap.absolute
+
+
+def _precision(model: nn.Module) -> torch.dtype | None:
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
 
 
 def _staging_folder(path: Path) -> Path:

@@ -113,3 +113,17 @@ def test_a_saved_file_runs_in_torch_jit(tmp_path):
     model.fc.weight.data *= 2
     model.save(tmp_path / "m.pt")
     torch.testing.assert_close(torch.jit.load(tmp_path / "m.pt")(x), model(x))
+
+
+def test_safetensors_whose_header_length_starts_like_a_pickle_are_still_weights(tmp_path):
+    (tmp_path / "w").write_bytes((128).to_bytes(8, "little") + b'{"__metadata__":{}}'.ljust(128))
+    with pytest.raises(jitkit.JitkitError, match="safetensors"):
+        jitkit.load(tmp_path / "w")
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_model_in_another_precision_is_still_checked_on_saving(tmp_path, dtype):
+    for path in (DIGITS, mlp_file(tmp_path / "m.onnx")):
+        assert jitkit.load(path).to(dtype).save(tmp_path / f"t{path.suffix}").max_abs_diff < 1e-4
+    example = torch.rand(2, 1, 28, 28, dtype=dtype)
+    assert jitkit.load(DIGITS).to(dtype).save(tmp_path / "t.pt", example).max_abs_diff < 1e-4
