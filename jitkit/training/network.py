@@ -51,7 +51,7 @@ class Network(nn.Module):
             weights = layer_weights(model, probe, [name for name in free if name not in whole])
             if not weights:
                 raise JitkitError(f"--lora found no dense or convolution weight to adapt in {name_of(model)}.")
-            self.low_rank, free = LowRank(weights, recipe.lora, recipe.seed), whole
+            self.low_rank, free = LowRank(model, weights, recipe.lora, recipe.seed), whole
             frozen += model.buffers()
         self.trained = {name: named[name] for name in free}
         self._frozen = frozen_buffers(model, frozen, layers)

@@ -3,8 +3,10 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import jitkit
+from jitkit.probes import working_inputs
 from tests.samples import DIGITS, bars_split, changed, mlp_file, onnx_file, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model starts near chance")
@@ -112,3 +114,12 @@ def test_the_body_has_its_own_rate(tmp_path):
     # Adam's first step moves each weight by the rate.
     steps = {name: float((tensor - before[name]).abs().max()) for name, tensor in model.state_dict().items()}
     assert steps == pytest.approx({"w1": 0.001, "b1": 0.001, "w2": 0.1, "b2": 0.1}, rel=1e-3)
+
+
+def test_lora_reaches_the_weights_of_an_onnx_lstm(fixtures):
+    model = jitkit.load(fixtures / "onnx" / "lstm_legacy.onnx")
+    before, inputs = weights_of(model), working_inputs(model)
+    loss = lambda outputs, targets: tree_leaves(outputs)[0].square().mean()  # noqa: E731
+    jitkit.fit(model, [(*inputs, "unused")], lora=2, loss=loss, epochs=3, lr=0.01)
+    stacks = [tensor - before[name] for name, tensor in model.state_dict().items() if tensor.dim() == 3]
+    assert stacks and all(torch.linalg.matrix_rank(stack.flatten(0, 1), atol=1e-5) == 2 for stack in stacks)
