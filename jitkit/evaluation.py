@@ -24,7 +24,7 @@ from jitkit.metrics import Evaluation, Tally, measure
 from jitkit.model import load
 from jitkit.objectives import Loss
 from jitkit.progress import Progress
-from jitkit.state import find_state, name_of, record_of, state_of
+from jitkit.state import ModelState, find_state, name_of, record_of, state_of
 from jitkit.task import DataLike, Feeding, ShapeLike, Task, as_data, image_task, loader_batches, loader_task
 from jitkit_converters.errors import JitkitError
 
@@ -139,17 +139,20 @@ def evaluate_batches(runtime: Runtime, task: Task, batches: Batches, top_k: int 
 def _in_onnxruntime(model: nn.Module, path: Path, device: torch.device) -> Runtime:
     from jitkit.runtimes import onnxruntime_forward
 
-    if state_of(model).format != "onnx":
-        raise JitkitError(f"onnxruntime runs ONNX files, and {name_of(model)} is none. Use --runtime torch.")
-    session = onnxruntime_forward(path, state_of(model), device)
+    session = onnxruntime_forward(path, _onnx_state(model), device)
     return Runtime(model, "onnxruntime", session.device, session)
 
 
 def _as_it_stands(model: nn.Module) -> Runtime:
     """A loaded model in onnxruntime, with the weights that it has now and not those of its file."""
-    state = find_state(model)
-    if state is None or state.format != "onnx":
-        raise JitkitError(f"onnxruntime runs ONNX files, and {name_of(model)} is none. Use --runtime torch.")
+    state = _onnx_state(model)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         state.loaded.origin.write(model, Path(folder, "model.onnx"), None)
         return _in_onnxruntime(model, Path(folder, "model.onnx"), device_of(model))
+
+
+def _onnx_state(model: nn.Module) -> ModelState:
+    state = find_state(model)
+    if state is None or state.format != "onnx":
+        raise JitkitError(f"onnxruntime runs ONNX files, and {name_of(model)} is none. Use --runtime torch.")
+    return state

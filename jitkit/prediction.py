@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from jitkit.data.batches import prefetched
@@ -90,12 +91,21 @@ def predict(
 
 
 def _as_images(images: Any) -> tuple[Images, Tensor]:
-    if isinstance(images, Tensor | np.ndarray):
-        images = images[None] if images.ndim == 2 and images.shape[0] == images.shape[1] else images
+    if isinstance(images, Image):
+        images = np.array(images if images.mode in ("L", "RGB") else images.convert("RGB"))[None]
+    elif isinstance(images, Tensor | np.ndarray) and _is_one_image(images.shape):
+        images = images[None]
+    listed = isinstance(images, Sequence) and any(isinstance(item, Tensor | np.ndarray) for item in images)
+    if listed or isinstance(images, Tensor | np.ndarray):
         images = from_arrays(images, np.zeros(len(images), np.int64))
     elif isinstance(images, str | os.PathLike | Sequence):
         images = load_images([images] if isinstance(images, str | os.PathLike) else images)
     return (images.images, images.rows) if hasattr(images, "rows") else (images, torch.arange(len(images)))
+
+
+def _is_one_image(shape: Sequence[int]) -> bool:
+    """A square, or height x width x 3, which as a batch would be images three pixels wide."""
+    return (len(shape) == 2 and shape[0] == shape[1]) or (len(shape) == 3 and shape[2] == 3 and min(shape[:2]) > 4)
 
 
 def _ranked(result: Tensor, regression: bool, independent: bool, top_k: int) -> tuple[list[Any], list[Any]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,16 +77,14 @@ def near_chance_warning(model: nn.Module, preprocessing: Preprocessing, ending: 
     accuracy = _try(model, preprocessing, ending, sample)[0]
     if sample.above_chance(accuracy) or accuracy > 0.75:
         return None
-    ways: dict[str, tuple[Preprocessing, Callable[[Tensor], Tensor]]] = {
-        "with the images inverted": (preprocessing, lambda pixels: sample.white - pixels.float())
-    }
+    ways = {"inverted": sample.white - sample.pixels.float()}
     if sample.pixels.shape[2] == sample.pixels.shape[3]:
-        ways["with the images transposed"] = (preprocessing, lambda pixels: pixels.transpose(2, 3))
+        ways["transposed"] = sample.pixels.transpose(2, 3)
     found = ""
-    for how, (way, change) in ways.items():
-        better = _try(model, way, ending, Sample(change(sample.pixels), sample.white, sample.labels))[0]
+    for how, pixels in ways.items():
+        better = _try(model, preprocessing, ending, Sample(pixels, sample.white, sample.labels))[0]
         if sample.above_chance(better):
-            found += f" It gets {better:.0%} {how}."
+            found += f" It gets {better:.0%} with the images {how}."
     return (
         f"The model starts near chance ({accuracy:.0%} on a sample). That is normal if it is untrained or the task is "
         "new. Otherwise the likely causes are the normalisation (--normalize), inverted or transposed images "

@@ -2,6 +2,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 from torch.nn import functional
 
 import jitkit
@@ -148,3 +149,12 @@ def test_real_classifiers_have_their_known_accuracy(shared, name, normalize, per
     images = shared / "data" / "mnist" / "t10k-images-idx3-ubyte.gz"
     result = jitkit.evaluate(shared / "models" / name, images, normalize=normalize)
     assert (result.samples, result.accuracy * 100) == (10_000, pytest.approx(percent, abs=0.03))
+
+
+def test_one_colour_image_and_a_list_of_images_are_predicted_as_a_batch_is():
+    images = bars(2, 10, 28)[0][:, 0].numpy()
+    colour = np.stack([images[0]] * 3, -1)
+    expected = [item.score for item in jitkit.predict(DIGITS, images, normalize="unit")]
+    for given, count in ((colour, 1), (Image.fromarray(colour), 1), (list(images), 2)):
+        scores = [item.score for item in jitkit.predict(DIGITS, given, normalize="unit")]
+        assert scores == pytest.approx(expected[:count], abs=0.01)
