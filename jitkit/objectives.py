@@ -52,11 +52,14 @@ class Objective:
         """The mean loss of a batch."""
         if self.function is not None:
             squeezed = self.takes == "logits" and result.numel() == targets.numel()
-            return self.function(result.reshape(targets.shape) if squeezed else result, targets)
+            loss = self.function(result.reshape(targets.shape) if squeezed else result, targets)
+            return loss.mean() if loss.dim() else loss
         weights = None if self.class_weights is None else self.class_weights.to(result, non_blocking=True)
         if self.name == "cross-entropy":
             logits, targets = as_class_rows(result, targets)
-            return functional.cross_entropy(logits, targets, weights, label_smoothing=self.smoothing)
+            loss = functional.cross_entropy(logits, targets, weights, label_smoothing=self.smoothing)
+            # The mean over no labels at all is NaN, which no weight of 0 would remove.
+            return loss if targets.is_floating_point() else loss.where((targets != _IGNORED).any(), 0)
         targets = as_values(result, targets)
         if self.name == "mse":
             return functional.mse_loss(result, targets)
@@ -69,14 +72,44 @@ class Objective:
         """What the mean divides by, up to a constant. Weighted by it, means of parts add up to that of the whole."""
         if self.name != "cross-entropy" or targets.is_floating_point():
             return float(sample_count(targets))
-        labelled = targets != _IGNORED
+        labelled = targets.long() != _IGNORED
         if self.class_weights is None:
             return labelled.sum()
         return (self.class_weights.to(targets.device, non_blocking=True)[targets.clamp_min(0).long()] * labelled).sum()
 
+    def checked(self, ending: Ending, targets: Any) -> Any:
+        """The targets of a DataLoader's batch as this loss takes them. Those that it would misread are refused."""
+        if self.name not in ("cross-entropy", "bce") or ending.rank != 2:
+            return targets
+        if self.name == "cross-entropy" and targets.shape[1:] == (ending.width,):
+            if not are_distributions(targets, ending):
+                raise JitkitError(
+                    'Cross-entropy needs rows of targets that sum to 1. Give loss="bce" for several labels, or '
+                    'loss="mse" for other values.'
+                )
+            return targets if targets.is_floating_point() else targets.float()
+        if targets.is_floating_point():
+            return _chances(targets) if self.name == "bce" else targets
+        labels, count = targets.long(), max(ending.width, 2)
+        beyond = ((labels < 0) | (labels >= count)) & ((labels != _IGNORED) | (self.name == "bce"))
+        if beyond.any():
+            raise JitkitError(
+                f"A batch has the label {int(labels[beyond][0])}, but the model has only {ending.width} output(s), for "
+                f'labels 0 to {count - 1}. new_head=True resizes its last layer; loss="mse" is for a regression.'
+            )
+        return targets
 
-def choose_objective(loss: Loss, targets: Any, width: int) -> Objective:
-    """With "auto": the loss that these targets and `width` outputs call for."""
+
+def are_distributions(targets: Any, ending: Ending) -> bool:
+    """Whether each row of targets shares out 1 among the classes, as one-hot and mixed labels do."""
+    if not isinstance(targets, Tensor) or ending.rank != 2 or ending.width == 1 or targets.shape[1:] != (ending.width,):
+        return False
+    return bool((targets >= 0).all() and ((targets.sum(1) - 1).abs() < 1e-2).all())
+
+
+def choose_objective(loss: Loss, targets: Any, ending: Ending) -> Objective:
+    """With "auto": the loss that these targets and the model's outputs call for."""
+    width = ending.width
     if not isinstance(loss, str):
         return Objective("custom", loss)
     if not isinstance(targets, Tensor):
@@ -85,15 +118,21 @@ def choose_objective(loss: Loss, targets: Any, width: int) -> Objective:
         name = _ALIASES.get(loss.lower().replace("_", "-"))
         if name is None:
             raise JitkitError(f"There is no loss called {loss}. Use auto, cross-entropy, bce or mse.")
-    elif targets.is_floating_point() or targets.shape[1:] == (width,):
+    elif targets.is_floating_point() or (ending.rank == 2 and targets.shape[1:] == (width,)):
         name = "bce" if bool(((targets == 0) | (targets == 1)).all()) else "mse"
     else:
         name = "bce" if width == 1 else "cross-entropy"
     if name == "cross-entropy" and width == 1:
         raise JitkitError("Cross-entropy over one output is always 0. Use --loss bce, or --new-head.")
-    if name == "bce" and targets.is_floating_point() and not bool(((targets >= 0) & (targets <= 1)).all()):
-        raise JitkitError("Binary cross-entropy needs targets between 0 and 1. Use --loss mse for other values.")
+    if name == "bce" and targets.is_floating_point():
+        _chances(targets)
     return Objective(name)
+
+
+def _chances(targets: Tensor) -> Tensor:
+    if not ((targets >= 0) & (targets <= 1)).all():
+        raise JitkitError("Binary cross-entropy needs targets between 0 and 1. Use --loss mse for other values.")
+    return targets
 
 
 def class_weights(asked: str | Sequence[float], labels: Tensor | None, width: int) -> Tensor:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
@@ -18,7 +21,7 @@ from jitkit.data.reading import load_data
 from jitkit.data.split import Data, Split
 from jitkit.devices import device_of
 from jitkit.graph.scores import Ending, find_ending
-from jitkit.objectives import Loss, Objective, choose_objective
+from jitkit.objectives import Loss, Objective, are_distributions, choose_objective
 from jitkit.presets import Sample, guess_normalization
 from jitkit.probes import GivenShapes
 from jitkit.progress import Progress
@@ -92,10 +95,12 @@ def image_task(
     record = record_of(model)
     layout = choose_layout(model, splits[0].images.shape, feeding.shapes, progress)
     ending = image_ending(model, layout, feeding, class_count(splits), progress)
-    splits = [renumbered(split, record.classes, name_of(model)) for split in splits]
+    # Validation data that was loaded by itself may lack a class, and so number the others differently.
+    known, owner = (record.classes, name_of(model)) if record.classes else (splits[0].classes, splits[0].source)
+    splits = [renumbered(split, known, owner) for split in splits]
     if loss == "auto" and record.loss in ("bce", "mse"):
         loss = record.loss
-    objective = choose_objective(loss, splits[0].labels, ending.width)
+    objective = choose_objective(loss, splits[0].labels, ending)
     regression = objective.name in ("mse", "custom") and ending.width == 1 and splits[0].labels.dim() == 1
     for split in () if regression else splits:
         check_labels(split, ending.width, name_of(model))
@@ -105,15 +110,23 @@ def image_task(
 
 
 def loader_task(model: nn.Module, batches: LoaderBatches, feeding: Feeding, loss: Loss) -> Task:
+    """From here on, `batches` checks its targets against the task's loss."""
     if feeding.normalize != "auto" or feeding.mean is not None or feeding.std is not None:
         raise JitkitError("Batches from a DataLoader go to the model as they are. Normalise them in the loader.")
-    first = next(batches.epoch())
+    first, record = next(batches.epoch()), record_of(model)
     try:
-        ending = find_ending(model, first.inputs, feeding.output_index)
+        ending = find_ending(
+            model, first.inputs, record.output if feeding.output_index is None else feeding.output_index
+        )
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         shapes = [list(value.shape) if isinstance(value, Tensor) else value for value in first.inputs]
         raise JitkitError(f"{name_of(model)} fails on the first batch, with inputs {shapes}: {error}") from error
-    return Task(ending, choose_objective(loss, first.whole, ending.width), classes=record_of(model).classes)
+    independent = "sigmoid" in ending.kind or record.loss in ("bce", "mse")
+    if loss == "auto" and not independent and are_distributions(first.whole, ending):
+        loss = "cross-entropy"
+    objective = choose_objective(loss, first.whole, ending)
+    batches.checked = partial(objective.checked, ending)
+    return Task(ending, objective, classes=record.classes)
 
 
 def as_data(data: DataLike) -> Data | Iterable[Any] | Dataset[Any]:
@@ -127,13 +140,15 @@ def as_data(data: DataLike) -> Data | Iterable[Any] | Dataset[Any]:
 def loader_batches(
     model: nn.Module, data: Any, batch_size: int, shuffle: bool = False, shard: Shard | None = None
 ) -> LoaderBatches:
-    """From a DataLoader, a list of batches, a Dataset, or a tuple of tensors (inputs..., targets)."""
-    if isinstance(data, tuple) and all(isinstance(part, Tensor) for part in data):
-        data = TensorDataset(*data)
+    """From a DataLoader, a list of batches, a Dataset, or a tuple of tensors or arrays (inputs..., targets)."""
+    if isinstance(data, tuple) and data and all(isinstance(part, Tensor | np.ndarray) for part in data):
+        if len({part.shape[:1] for part in data}) > 1:
+            shapes = ", ".join(str(list(part.shape)) for part in data)
+            raise JitkitError(f"The inputs and targets must have a row for each sample, but their shapes are {shapes}.")
+        data = TensorDataset(*map(torch.as_tensor, data))
     if isinstance(data, Dataset):
         data = DataLoader(data, batch_size, shuffle=shuffle and not isinstance(data, IterableDataset))
     if not isinstance(data, Iterable) or isinstance(data, Tensor):
         raise JitkitError(f"A {type(data).__name__} is not data. Use jitkit.load_data, or give a DataLoader.")
     state = find_state(model)
-    names = [spec.name for spec in state.loaded.signature.inputs] if state else []
-    return LoaderBatches(data, names, device_of(model), shard)
+    return LoaderBatches(data, state.loaded.signature.inputs if state else (), device_of(model), shard)

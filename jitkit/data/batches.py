@@ -20,6 +20,7 @@ from jitkit.data.augment import AUGMENTATIONS, DRAWS
 from jitkit.data.layout import Preprocessing
 from jitkit.data.split import Split
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.hub import ValueSpec
 
 T = TypeVar("T")
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
@@ -163,11 +164,15 @@ class LoaderBatches:
     """Batches from any iterable of (inputs..., targets), or of dicts with a "labels" entry."""
 
     def __init__(
-        self, loader: Iterable[Any], names: Sequence[str], device: torch.device, shard: Shard | None = None
+        self, loader: Iterable[Any], inputs: Sequence[ValueSpec], device: torch.device, shard: Shard | None = None
     ) -> None:
         if isinstance(loader, Iterator):
             raise JitkitError("An iterator can be read only once. Pass the DataLoader itself, or a list of batches.")
-        self._loader, self._names, self._device, self._shard = loader, names, device, shard or Shard()
+        self._loader, self._device, self._shard = loader, device, shard or Shard()
+        self._names = [spec.name for spec in inputs]
+        self._takes_one_tensor = [spec.kind for spec in inputs] == ["tensor"]
+        self.checked: Callable[[Any], Any] = lambda targets: targets
+        """Sees the targets of each batch while they are still on the CPU."""
         if self._shard.count > 1 and "Distributed" in type(getattr(loader, "sampler", None)).__name__:
             raise JitkitError("jitkit splits each batch among the processes itself. Leave out the DistributedSampler.")
         try:
@@ -209,6 +214,7 @@ class LoaderBatches:
 
     def _batch(self, item: Any) -> Batch:
         inputs, whole = self._parted(item)
+        whole = self.checked(whole)
         size = sample_count(whole)
 
         def mine(tensor: Tensor) -> Tensor:
@@ -228,7 +234,9 @@ class LoaderBatches:
             named = [inputs[0][name] for name in self._names if name in inputs[0]]
             if list(self._names[: len(named)]) == [name for name in self._names if name in inputs[0]] and named:
                 return tuple(named), targets
-            if len(self._names) > 1:
+            if self._takes_one_tensor and len(inputs[0]) == 1:
+                return tuple(inputs[0].values()), targets
+            if len(self._names) > 1 or self._takes_one_tensor:
                 raise JitkitError(f"A batch has the keys {list(inputs[0])}, but the model takes {list(self._names)}.")
         if len(inputs) == 1 and isinstance(inputs[0], tuple | list) and len(self._names) != 1:
             return tuple(inputs[0]), targets

@@ -20,8 +20,10 @@ def class_count(splits: list[Split]) -> int:
 
 def renumbered(split: Split, known: Classes, model_name: str) -> Split:
     """The split with the model's class numbers: by name where the model has `known` names."""
+    if split.classes == known:
+        return split
     if split.labels.dim() > 1:
-        if known and split.classes and known != split.classes and sorted(known) == sorted(split.classes):
+        if known and split.classes and sorted(known) == sorted(split.classes):
             return replace(split, labels=split.labels[:, [split.classes.index(n) for n in known]], classes=known)
         return split
     if not known or not (split.classes or all(map(str.isdecimal, known))):

@@ -33,6 +33,7 @@ def depthwise_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride
 
 
 @lru_cache(maxsize=64)
+@torch.inference_mode(False)  # The cached tensor may later be saved for a backward pass.
 def _tap_of_each_pair(size: Pair, kernel: Pair, stride: Pair, padding: Pair) -> Tensor:
     """[tap, input pixel, output row, output column], 1 where that tap joins the two pixels."""
     pixels = torch.eye(size[0] * size[1], device="cpu").reshape(-1, 1, *size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -67,6 +67,8 @@ def fit(
         progress = (progress or Progress()) if processes.this_shard().rank == 0 else Silent()
         folder = None if checkpoint_dir is None else Path(checkpoint_dir)
         request = Request(Recipe.of(settings), feeding, loss, folder, progress, own is not None)
+        if settings.get("val_fraction") and held is None and not isinstance(source, Data):
+            progress.warn("val_fraction holds nothing out of a DataLoader. Give validation data as val.")
         stored = stored_run(request, resume)
         job = prepare(model, source, held, request)
         check_same_run(job, stored)
@@ -110,12 +112,12 @@ def run(job: Job, stored: Checkpoint | None, own_optimizer: Any = None, callback
             paths = accelerate(network, job.train, job.val, recipe, relay=own_optimizer is None)
         elif recipe.compile:
             paths = Paths(torch.compile(network.plain), network.plain)
-        with ExitStack() as cleanup:
-            cleanup.callback(network.settle)
+        try:
             network.unsettle()
             stepper = Stepper(network, job.task.objective, _optimizer(job, own_optimizer), recipe)
-            cleanup.callback(stepper.finish)
             history = Loop(job, stepper, paths, callback).run(stored)
+        finally:
+            network.settle()
     before, best = history.initial, history.best
     if before and best and before.accuracy is not None and (best.val_accuracy or 0) < before.accuracy - 0.01:
         job.progress.warn(
@@ -147,6 +149,8 @@ def _optimizer(job: Job, own: Any) -> Optimizer:
     recipe, tensors = job.recipe, job.network.optimized()
     if own is not None:
         made: Optimizer = own if isinstance(own, Optimizer) else own(list(tensors.values()))
+        if isinstance(made, torch.optim.LBFGS):
+            raise JitkitError("LBFGS runs the model several times in a step, which fit does not. Write a loop for it.")
         held = {id(parameter) for group in made.param_groups for parameter in group["params"]}
         if held.isdisjoint(map(id, tensors.values())):
             raise JitkitError("The optimizer holds none of the parameters to be trained. Make it from this model's.")

@@ -69,7 +69,7 @@ def prepare(model: nn.Module, data: Any, val: Any, request: Request) -> Job:
     weights = digest(model.state_dict()) if request.folder else None
     job = _image_job(model, data, val, request) if isinstance(data, Data) else _loader_job(model, data, val, request)
     if job.recipe.patience and job.val is None:
-        raise JitkitError("--patience needs validation data. Give some, or a --val-fraction above 0.")
+        raise JitkitError("--patience needs validation data. Give some, or for images a --val-fraction above 0.")
     job = replace(job, recipe=_with_rate(job, request.own_optimizer))
     job.progress.parameters(job.network.rows())
     if request.folder is None:
@@ -156,18 +156,26 @@ def _loader_job(model: nn.Module, data: Any, val: Any, request: Request) -> Job:
     held = None if val is None else loader_batches(model, val, recipe.batch_size or BATCH_SIZE, False, shard)
     first = next(train.epoch())
     if recipe.new_head:
-        width = max(_needed_outputs(batch.whole) for batches in (train, held) if batches for batch in batches.epoch())
         ending = loader_task(model, train, request.feeding, lambda outputs, targets: outputs).ending
+        targets = (batch.whole for batches in (train, held) if batches for batch in batches.epoch())
+        width = max(_needed_outputs(whole, ending.rank) for whole in targets)
+        width = 1 if width == 2 and first.whole.dim() == 1 and request.loss == "bce" else width
         replace_head(model, first.inputs, ending, width, recipe.seed)
     task = _with_loss_options(loader_task(model, train, request.feeding, request.loss), recipe, None)
+    if held is not None:
+        held.checked = train.checked
     probe = tuple(tree_map_only(Tensor, Tensor.detach, first.inputs))
     network = Network(model, task, recipe, probe)
     network.examine(probe, request.progress)
     return Job(network, task, recipe, train, held, None, request.progress)
 
 
-def _needed_outputs(targets: Tensor) -> int:
-    if targets.is_floating_point():
+def _needed_outputs(targets: Any, rank: int) -> int:
+    if not isinstance(targets, Tensor):
+        raise JitkitError(
+            f"new_head takes its size from the targets, which are a {type(targets).__name__}, not a tensor."
+        )
+    if targets.is_floating_point() or (targets.dim() == rank and targets.shape[-1] > 1):
         return targets.shape[-1] if targets.dim() > 1 else 1
     return max(int(targets.max()) + 1, 2)
 

@@ -115,7 +115,7 @@ class Loop:
             val_accuracy=result.accuracy if result else None,
             val_loss=result.loss if result else None,
             seconds=position.seconds + time.perf_counter() - started,
-            lr=float(self._stepper.base_rates[0]) * rate_factor(self._recipe, number * steps - 1, steps),
+            lr=self._stepper.rate * rate_factor(self._recipe, number * steps - 1, steps),
         )
         best = position.best_epoch
         if not best or epoch.beats(position.epochs[best - 1]):
@@ -171,7 +171,7 @@ class Loop:
             )
 
     def _diverged(self, what: str) -> DivergedError:
-        position, rate = self._position, float(self._stepper.base_rates[0])
+        position, rate = self._position, self._stepper.rate
         kept = f"of epoch {position.best_epoch}" if position.best_epoch else "from before training"
         return DivergedError(
             f"{what} in epoch {len(position.epochs) + 1}, by step {position.step}, so the run has stopped and keeps "

@@ -51,7 +51,8 @@ def rate_factor(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
         rise = round(recipe.warmup * steps_per_epoch)
     if step < rise:
         return (step + 1) / (rise + 1)
-    done = (step - rise) / (total - rise)
+    # A DataLoader may give more batches than its length says, and the rate must not turn negative then.
+    done = min((step - rise) / max(total - rise, 1), 1)
     if recipe.schedule == "step":
         return float(recipe.gamma ** (step // steps_per_epoch // (recipe.step_size or math.ceil(recipe.epochs / 3))))
     if recipe.schedule == "cosine":

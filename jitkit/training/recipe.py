@@ -68,7 +68,8 @@ class Recipe:
         for name in settings.keys() - set(names):
             close = difflib.get_close_matches(name.replace("learning_rate", "lr"), names, 1)
             raise JitkitError(f"There is no setting called {name}." + (f" Did you mean {close[0]}?" if close else ""))
-        return Recipe(**settings)
+        # NumPy's and torch's scalars come from searches over settings.
+        return Recipe(**{name: v.item() if getattr(v, "ndim", None) == 0 else v for name, v in settings.items()})
 
     def __post_init__(self) -> None:
         self._tidy()

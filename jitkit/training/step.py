@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,7 +26,6 @@ class Stepper:
         self._objective, self._recipe, self.optimizer = objective, recipe, optimizer
         self._device, self._processes = device_of(network), this_shard().count
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self.base_rates = [group["lr"] for group in optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=recipe.precision == "fp16")
         self._forward: nn.Module = network
         if self._processes > 1:
@@ -48,9 +47,8 @@ class Stepper:
                 self.scaler.scale(loss * (self._processes / (total or 1))).backward()
             summed += loss.detach()
         self._clip()
-        for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
-            group["lr"] = rate * factor
-        self.scaler.step(self.optimizer)
+        with self._rates_times(factor):
+            self.scaler.step(self.optimizer)
         self.scaler.update()
         return summed, total
 
@@ -61,8 +59,6 @@ class Stepper:
         if dtype and isinstance(result, Tensor):
             result = result.float()
         loss = self._objective(result, batch.targets)
-        if loss.dim():
-            loss = loss.mean()
         return loss * (self._objective.weight(batch.targets) * batch.counted)
 
     def _without_exchange(self) -> AbstractContextManager[Any]:
@@ -76,10 +72,22 @@ class Stepper:
         if self._recipe.clip_norm:
             nn.utils.clip_grad_norm_(self._parameters, self._recipe.clip_norm)
 
-    def finish(self) -> None:
-        """Give a user's own optimizer its rates back."""
-        for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
-            group["lr"] = rate
+    @property
+    def rate(self) -> float:
+        """Of the first group, before the schedule's factor."""
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    @contextmanager
+    def _rates_times(self, factor: float) -> Iterator[None]:
+        """Between steps the rates are the optimizer's own, so that a user's scheduler can change them."""
+        rates = [(group, group["lr"]) for group in self.optimizer.param_groups]
+        try:
+            for group, rate in rates:
+                group["lr"] = rate * factor
+            yield
+        finally:
+            for group, rate in rates:
+                group["lr"] = rate
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The optimizer's tensors, and its other values."""

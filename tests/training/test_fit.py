@@ -303,3 +303,80 @@ def test_a_gpu_trains_and_saves(tmp_path, settings):
     history = jitkit.fit(model, split, batch_size=32, device="cuda", normalize="unit", **settings)
     model.save(tmp_path / "m.pt")
     assert history.best.val_accuracy > 0.9 and jitkit.evaluate(tmp_path / "m.pt", split).accuracy > 0.9
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_one_hot_rows_from_a_loader_train_and_measure_as_their_labels_do(tmp_path, dtype):
+    path, (images, labels) = mlp_file(tmp_path / "m.onnx", ending="Softmax"), bars(32)
+    x, rows = images.flatten(1) / 255, functional.one_hot(labels).to(dtype)
+    model = jitkit.load(path)
+    right = (mlp_twin(model.state_dict(), x).argmax(1) == labels).float().mean().item()
+    assert jitkit.evaluate(model, (x.numpy(), rows.numpy())).accuracy == right
+    history = jitkit.fit(model, (x, rows), epochs=3, lr=0.01, optimizer="sgd", weight_decay=0.1)
+    expected = by_hand(path, images, OPTIMIZERS["sgd"], lambda logits: functional.cross_entropy(logits, labels))
+    assert_same_run(model, history, expected)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "first", "later", "message"),
+    [
+        (4, [0, 1], [2, 7], "label 7.*new_head"),
+        (1, [0, 1], [1, 5], "label 5"),
+        (1, [0.0, 1.0], [1.0, 3.5], "between 0 and 1"),
+        (2, [[0, 1], [1, 0]], [[1, 1], [0, 1]], "sum to 1"),
+    ],
+)
+def test_targets_that_the_loss_would_misread_are_refused_in_any_batch(tmp_path, outputs, first, later, message):
+    model = jitkit.load(mlp_file(tmp_path / "m.onnx", outputs))
+    batches = [(torch.rand(2, 64), torch.tensor(targets)) for targets in (first, later)]
+    with pytest.raises(jitkit.JitkitError, match=message):
+        jitkit.evaluate(model, batches)
+    with pytest.raises(jitkit.JitkitError, match=message):
+        jitkit.fit(model, batches[:1], val=batches, epochs=1)
+
+
+def test_a_batch_without_any_label_adds_nothing(tmp_path):
+    path, (images, labels) = mlp_file(tmp_path / "m.onnx"), bars(32)
+    x, model = images.flatten(1) / 255, jitkit.load(path)
+    batches = [(x, labels), (x, torch.full((32,), -100))]
+    settings = {"lr": 0.01, "optimizer": "sgd", "weight_decay": 0.1, "label_smoothing": 0.1}
+    history = jitkit.fit(model, batches, val=batches, epochs=3, accumulate=2, **settings)
+    loss = nn.CrossEntropyLoss(label_smoothing=0.1)
+    expected = by_hand(path, images, OPTIMIZERS["sgd"], lambda logits: loss(logits, labels))
+    assert [epoch.loss for epoch in history.epochs] == pytest.approx(expected[1], rel=1e-4)
+
+
+def test_as_many_tokens_as_classes_are_still_labels():
+    model, tokens = nn.Embedding(5, 5), torch.randint(5, (3, 5))
+    expected = functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).item()
+    assert jitkit.evaluate(model, [(tokens, tokens)]).loss == pytest.approx(expected)
+
+
+def test_a_scheduler_in_the_callback_changes_the_rate_of_ones_own_optimizer(tmp_path):
+    model, (images, labels) = jitkit.load(mlp_file(tmp_path / "m.onnx")), bars(8)
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(optimizer.param_groups[0]["lr"]))
+    data, loss = (images.flatten(1) / 255, labels), nn.CrossEntropyLoss(reduction="none")
+    settings = {"epochs": torch.tensor(3), "callback": lambda epoch: scheduler.step()}
+    history = jitkit.fit(model, data, val=data, loss=loss, optimizer=optimizer, **settings)
+    assert seen == [epoch.lr for epoch in history.epochs] == [0.1, 0.05, 0.025]
+
+
+def test_validation_data_of_its_own_is_matched_to_the_training_classes_by_name(tmp_path):
+    model, (images, labels) = jitkit.load(mlp_file(tmp_path / "m.onnx")), bars(32)
+    names, kept = ["abcd"[label] for label in labels], labels > 0
+    val = jitkit.from_arrays(images[kept], [name for name in names if name != "a"])
+    expected = functional.cross_entropy(mlp_twin(model.state_dict(), images[kept] / 255), labels[kept]).item()
+    history = jitkit.fit(model, jitkit.from_arrays(images, names), val=val, epochs=1, normalize="unit")
+    assert history.initial.loss == pytest.approx(expected)
+
+
+def test_the_rate_does_not_turn_negative_past_the_planned_steps():
+    assert rate_factor(Recipe(epochs=1, schedule="one-cycle"), 12, 10) == 0
+
+
+def test_the_only_input_of_a_dict_batch_may_have_any_name(tmp_path):
+    model, x, labels = jitkit.load(mlp_file(tmp_path / "m.onnx")), torch.rand(8, 64), torch.arange(8) % 4
+    expected = functional.cross_entropy(mlp_twin(model.state_dict(), x), labels).item()
+    assert jitkit.evaluate(model, [{"image": x, "label": labels}]).loss == pytest.approx(expected)
