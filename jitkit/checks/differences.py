@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,10 @@ _STEPS = (1e-7, 1e-9, 1e-5, 1e-11)
 _ROUNDING = 2e-14
 _MOST_NAMED = 4
 _LARGE_MODEL = 5_000_000
+
+
+class IncomparableError(Exception):
+    """Finite differences can tell nothing about this model. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +60,8 @@ def float_outputs(outputs: Any) -> list[Tensor]:
 
 def compare_with_differences(
     model: nn.Module, inputs: tuple[Any, ...], names: Sequence[str], training: bool, seed: int
-) -> Agreement | None:
-    """On a float64 copy, on the CPU. None for a model that rounds, if its gradients are only estimates."""
+) -> Agreement:
+    """On a float64 copy, on the CPU."""
     # Zero biases and equal weights put values exactly on the kinks of ReLU and max-pooling; moved, none are.
     moved = jittered(model, 1e-3, seed).cpu().double().train(training)
     count = min(len(names), 3 if is_large(model) else 12)
@@ -68,7 +73,9 @@ def compare_with_differences(
     error = _Lines(moved, inputs, names, seed, smooth=True).error(names)
     if error > TOLERANCE:
         error = lines.error(names)
-    return Agreement((), error) if error <= TOLERANCE else None
+    if error > TOLERANCE:
+        raise IncomparableError("the model rounds its values, so its gradients are estimates by design")
+    return Agreement((), error)
 
 
 def _search(lines: _Lines, groups: list[Sequence[str]]) -> Agreement:
@@ -125,6 +132,9 @@ class _Lines:
         products = [(g.conj() * d).real for g, d in zip(gradients, directions, strict=True)]
         slope = sum(float(product.sum()) for product in products)
         usual = sum(float(product.square().sum()) for product in products) ** 0.5
+        if not math.isfinite(slope):
+            name = next((n for n, g in zip(names, gradients, strict=True) if not g.isfinite().all()), names[0])
+            raise IncomparableError(f"the gradient of {name} is not finite in float64, with the weights slightly moved")
         errors = []
         for step in _STEPS:
             ahead, behind = (self.outputs_at(parameters, directions, signed) for signed in (step, -step))
@@ -135,7 +145,9 @@ class _Lines:
                 errors.append(abs(measured - slope) / (max(usual, abs(measured), floor) or 1.0))
                 if errors[-1] <= TOLERANCE:
                     break
-        return min(errors, default=0.0)
+        if not errors:
+            raise IncomparableError(f"every step in {names[0]} changes the shape of the output")
+        return min(error if math.isfinite(error) else math.inf for error in errors)
 
     def outputs_at(self, parameters: Sequence[Tensor], directions: Sequence[Tensor], step: float) -> Tensor:
         stored = [parameter.data for parameter in parameters]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from jitkit.checks.differences import compare_with_differences, float_outputs
+from jitkit.checks.differences import IncomparableError, compare_with_differences, float_outputs
 from jitkit.checks.inputs import runnable_inputs
 from jitkit.checks.verdict import reason_of
 from jitkit.isolation import unchanged
@@ -60,10 +60,10 @@ def check_gradients(model: nn.Module, inputs: Any = None, *, seed: int = 0) -> G
         return replace(result, skipped="there are no finite gradients to compare")
     try:
         agreement = compare_with_differences(model, inputs, names, training, seed)
+    except IncomparableError as error:
+        return replace(result, skipped=str(error))
     except Exception as error:  # Stored code can raise anything.
         return replace(result, skipped=f"the model does not run in float64 ({reason_of(error)})")
-    if agreement is None:
-        return replace(result, skipped="the model rounds its values, so its gradients are estimates by design")
     return replace(result, wrong=agreement.wrong, error=agreement.error)
 
 

@@ -114,3 +114,16 @@ def test_the_model_and_the_random_state_are_left_alone():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(random_state, torch.get_rng_state())
     assert not model.training and all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_nothing_is_compared_when_every_step_changes_the_shape():
+    lengths = iter(range(1, 1000))
+    result = jitkit.check_gradients(Between(lambda h: SlightlyWrong.apply(h).repeat(next(lengths), 1)), X)
+    assert result.error is None
+    assert "changes the shape" in result.skipped
+
+
+def test_a_gradient_that_is_nan_only_in_float64_does_not_count_as_agreeing():
+    result = jitkit.check_gradients(Between(lambda h: h + (0 * h).sqrt() if h.dtype == torch.float64 else h), X)
+    assert result.error is None
+    assert "not finite in float64" in result.skipped
