@@ -57,6 +57,8 @@ def new(layers: str | Sequence[str], *, init: str | float = "default", seed: int
 
     `init` is "default" (torch's own), "xavier", "kaiming", a number for every weight, or "constant:WEIGHT,BIAS".
     """
+    if not -(2**63) <= seed < 2**64:
+        raise JitkitError(f"The seed {seed} does not fit in 64 bits. Choose a smaller one.")
     fills, plan = _fills(init), plan_of(layers)
     network = Network()
     network.input_shape, network.output_shapes = plan.input_shape, plan.shapes

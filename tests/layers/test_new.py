@@ -121,3 +121,9 @@ def test_the_written_file_equals_the_module_and_keeps_its_parameters(tmp_path, l
     assert sum(p.numel() for p in model.parameters()) == sum(p.numel() for p in network.parameters())
     if layers == EVERYTHING:
         assert not torch.equal(model.train()(x), model(x))
+
+
+@pytest.mark.parametrize("seed", [2**64, 2**70, -(2**63) - 1])
+def test_a_seed_beyond_64_bits_is_explained(seed):
+    with pytest.raises(jitkit.JitkitError, match="64 bits"):
+        jitkit.new("input 1x2x2, flatten, dense 2", seed=seed)
