@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from jitkit.data.settings import DataSettings
-from jitkit.data.split import ImageShape
+from jitkit.data.split import Images, ImageShape
 from jitkit_converters.errors import JitkitError
 
 _log = logging.getLogger(__name__)
@@ -191,3 +191,21 @@ def _white(pixels: np.ndarray, source: str, settings: DataSettings, name: Callab
             f"If it is {highest.max():g}, pass --pixel-max {highest.max():g}."
         )
     return white
+
+
+def on_one_scale(splits: Mapping[str, Images]) -> dict[str, Images]:
+    """The splits of one data set, each with its white. Integers of one type share the highest: a split may be dark."""
+    settled = dict(splits)
+    if len({images.white for images in splits.values()}) < 2:
+        return settled
+    arrays = {name: images for name, images in splits.items() if isinstance(images, ArrayImages)}
+    for name, images in arrays.items():
+        if images.pixels.dtype.kind in "ui":
+            alike = (other.white for other in arrays.values() if other.pixels.dtype == images.pixels.dtype)
+            settled[name] = replace(images, white=max(alike))
+    taken = ", ".join(f"{images.white:g} in {name}" for name, images in settled.items())
+    _log.warning(
+        f"The splits differ in the range of their pixels, and white is taken to be {taken}. "
+        "If that is wrong, store them on one scale and give its white with --pixel-max."
+    )
+    return settled

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from jitkit.data.images import ArrayImages
+from jitkit.data.images import ArrayImages, on_one_scale
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import Images, Split
 from jitkit_converters.errors import JitkitError
@@ -48,8 +48,9 @@ def labelled(parts: Mapping[str, Part], settings: DataSettings) -> dict[str, Spl
         raise JitkitError(f"The splits store their labels in different shapes: {shapes}. Store them alike.")
     labels, classes = _Labels(checked).encode(settings.labels_as)
     pieces = torch.from_numpy(labels).split([len(part.labels) for part in checked])
+    images = on_one_scale({name: part.images for name, part in parts.items()})
     return {
-        name: Split(part.source, part.images, piece, torch.arange(len(piece)), classes)
+        name: Split(part.source, images[name], piece, torch.arange(len(piece)), classes)
         for name, part, piece in zip(parts, checked, pieces, strict=True)
     }
 

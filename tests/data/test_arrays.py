@@ -276,3 +276,16 @@ def test_a_compressed_copy_is_left_out_without_a_warning(tmp_path, caplog):
     plain = idx_set("{split}-{role}-idx{n}-ubyte")
     load_data(write_files(tmp_path, plain | {f"{name}.gz": gzip.compress(data) for name, data in plain.items()}))
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("dtype", "brightest", "whites"),
+    [("uint8", (255, 1), (255, 255)), ("uint16", (200, 60000), (65535, 65535)), ("float32", (255, 1), (255, 1))],
+)
+def test_splits_never_differ_in_white_silently(tmp_path, caplog, dtype, brightest, whites):
+    train, test = (np.full((2, 5, 5), value, dtype) for value in brightest)
+    np.savez(tmp_path / "data.npz", x_train=train, y_train=[0, 1], x_test=test, y_test=[0, 1])
+    data = load_data(tmp_path / "data.npz")
+    assert (data.train.images.white, data.test.images.white) == whites
+    assert f"{whites[0]} in train" in caplog.text
+    assert f"{whites[1]} in test" in caplog.text
