@@ -26,7 +26,7 @@ from jitkit_converters.torchscript.syntax import Class, Program
 from jitkit_converters.torchscript.translation import INDENT, Context, FunctionTranslation, is_identifier
 
 CONTAINER_BASES = {"Sequential": "ScriptList", "ModuleList": "ScriptList", "ModuleDict": "ScriptDict"}
-# Python adds its builtins, which torch.compile needs. Stored code cannot name them: a free name is refused.
+# Python adds its builtins, which torch.compile needs. A free name is refused, and a variable renamed.
 NAMESPACE = {
     "__name__": __name__,
     "torch": torch,
@@ -61,7 +61,9 @@ def translate(
 ) -> Translation:
     used = {use.operator for _, function in program.all_functions() for use in function.uses}
     names = {qualname: f"fn_{_label(qualname)}_{i}" for i, qualname in enumerate(program.functions)}
-    restores = any("__setstate__" in source.methods for source in program.distinct_classes)
+    # In the body of a class, a method hides the global of its name from the decorators and defaults after it.
+    run_early = {"__setstate__", "attribute", "complex", "in_callers_precision"}
+    restores = any(run_early.intersection(source.methods) for source in program.distinct_classes)
     context = Context(program, Operators(version, used), replacements, constants, names, restores)
     has_numbers = "prim::NumToTensor" in used or any(text.startswith("Number(") for text in constants.values())
     lines: list[str] = []

@@ -16,6 +16,7 @@ MALFORMED = (
     AttributeError,
     EOFError,
     LookupError,
+    NameError,
     RuntimeError,
     TypeError,
     ValueError,

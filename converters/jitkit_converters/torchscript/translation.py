@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import keyword
 import re
 from collections.abc import Mapping
@@ -104,16 +105,21 @@ class FunctionTranslation:
     def _default(self, node: ast.expr) -> str:
         if (index := constant_of(node)) is not None:
             return f"defaults[{index}]"
-        # A default is computed while loading, so it may only spell a value.
+        # A default is computed while loading and outside the function, so it may only spell a value.
         for name in (dotted(part.func) for part in ast.walk(node) if isinstance(part, ast.Call)):
             if name not in ("torch.device", "annotate") and name not in self.context.program.classes:
                 raise self._refusal(node)
-        return self._expression(node)
+        variables, self.variables = self.variables, set()
+        text = self._expression(node)
+        self.variables = variables
+        return text
 
     def _variable(self, name: str) -> str:
         if name == self.own:
             return "self"
-        if name in RESERVED or name.startswith(("__", "fn_", "v_")) or not name.isascii():
+        # Only an argument is sure to be local. A name that just a closure sets would be Python's builtin outside it.
+        is_builtin = hasattr(builtins, name) and name not in self.function.arguments
+        if is_builtin or name in RESERVED or name.startswith(("__", "fn_", "v_")) or not name.isascii():
             return "v_" + name.encode("ascii", "backslashreplace").decode().replace("\\", "_")
         return name
 

@@ -70,6 +70,30 @@ def test_no_attribute_leads_into_python(body, crafted):
         model(torch.ones(1))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "def inner():\n  abs = 1\nreturn (abs).forward(x)",
+        "def inner():\n  for abs in range(1):\n    pass\nreturn (abs).forward(x)",
+        "def inner():\n  def abs():\n    pass\nreturn fork(abs, x)",
+    ],
+)
+def test_name_that_only_a_closure_sets_is_no_builtin_outside_it(body, crafted):
+    with pytest.raises(NameError):
+        read(crafted(body)).module(-3)
+
+
+@pytest.mark.parametrize("default", ["abs", "[abs]", "annotate(Any, abs)"])
+def test_default_cannot_name_a_builtin(default, crafted):
+    with pytest.raises(JitkitError, match="no TorchScript archive needs"):
+        read(crafted("return x", members=f"def other(self, abs={default}):\n  return abs"))
+
+
+def test_setstate_that_reads_an_unset_variable_is_refused(crafted):
+    with pytest.raises(JitkitError, match="is damaged"):
+        read(crafted("return x", members="def __setstate__(self, state):\n  y = y"))
+
+
 def test_format_string_reads_no_attribute(crafted):
     assert read(crafted('return torch.format("{0.__class__} {}", 1)')).module(None) == "{0.__class__} 1"
 
@@ -197,10 +221,13 @@ def test_each_limit_refuses(lowered, message, archives, monkeypatch):
         read(archives / NAME)
 
 
-def test_endless_setstate_is_stopped(crafted, monkeypatch):
+@pytest.mark.parametrize(
+    ("method", "after"), [("__setstate__", ""), ("attribute", "def other(self, y=(1).a):\n  return y")]
+)
+def test_endless_code_that_runs_while_loading_is_stopped(method, after, crafted, monkeypatch):
     monkeypatch.setattr(limits, "RESTORE_STEPS", 1000)
     with pytest.raises(JitkitError, match="more than 1,000 steps"):
-        read(crafted("return x", members="def __setstate__(self, state):\n  while True:\n    pass"))
+        read(crafted("return x", members=f"def {method}(self, state):\n  while True:\n    pass\n{after}"))
 
 
 def test_twenty_thousand_operators_need_no_recursion(crafted):
