@@ -83,6 +83,34 @@ def test_literals_that_python_spells_otherwise(crafted):
     assert (low, math.isnan(odd), number) == (-math.inf, True, 1 - 2j)
 
 
+SCALAR_CASES = [
+    ("torch.pow(x, 3)", 2, "8.0"),
+    ("torch.pow(x, 0.5)", -2.5, "nan"),
+    ("torch.endswith(x, 'b', 0, -1)", "ab", "True"),
+    ("torch.startswith(x, 'ab', 0, -1)", "ab", "True"),
+    ("torch.find(x, 'b', 0, -2)", "abc", "1"),
+]
+
+
+@pytest.mark.parametrize(("call", "x", "result"), SCALAR_CASES)
+def test_builtin_that_differs_from_pythons(call, x, result, crafted):
+    assert repr(read(crafted(f"return {call}")).module(x)) == result
+
+
+@pytest.mark.reference
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("call", "x", "result"), SCALAR_CASES)
+def test_torch_agrees_on_the_builtins_that_differ_from_pythons(call, x, result):
+    call = call.replace("torch.", "x.").replace("(x, ", "(") if isinstance(x, str) else call
+    unit = torch.jit.CompilationUnit(f"def f(x: {type(x).__name__}):\n  return {call}\n")
+    assert repr(unit.f(x)) == result
+
+
+def test_integers_of_a_32_bit_quantized_tensor_keep_their_range(crafted):
+    model = read(crafted("return torch.int_repr(torch.quantize_per_tensor(x, 0.5, 0, 14))")).module
+    assert_close(model(torch.tensor([500.0])), torch.tensor([1000], dtype=torch.int32))
+
+
 def test_variables_may_have_the_names_that_generated_code_uses(crafted):
     body = "lib = torch.add(x, 1)\ncall, range0, __x = lib, lib, lib\nv_lib = torch.mul(__x, call)\nreturn v_lib"
     assert read(crafted(body)).module(2) == 9

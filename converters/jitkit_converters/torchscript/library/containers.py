@@ -43,8 +43,9 @@ def _tensor_or(name: str, otherwise: Implementation) -> Implementation:
 
 
 def _search(name: str) -> Implementation:
-    # TorchScript's default end of -1 stands for the end of the string.
-    return lambda text, part, start=0, end=-1: getattr(str, name)(text, part, start, None if end == -1 else end)
+    # In TorchScript a negative end includes its letter, so the default of -1 is the end of the string.
+    search = getattr(str, name)
+    return lambda text, part, start=0, end=-1: search(text, part, start, end if end >= 0 else end + 1 or None)
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -64,12 +65,12 @@ def _count(holder: Any, item: Any, *span: int) -> int:
 
 
 _STRING_METHODS = (
-    "capitalize center endswith expandtabs isalnum isalpha isdecimal isdigit isidentifier islower isnumeric "
+    "capitalize center expandtabs isalnum isalpha isdecimal isdigit isidentifier islower isnumeric "
     "isprintable isspace istitle isupper join ljust lower lstrip partition replace rjust rpartition rsplit rstrip "
-    "splitlines startswith strip swapcase title upper zfill"
+    "splitlines strip swapcase title upper zfill"
 )
 builtins({name: _method(name, str) for name in _STRING_METHODS.split()})
-builtins({name: _search(name) for name in ("find", "rfind", "rindex")})
+builtins({name: _search(name) for name in ("endswith", "find", "rfind", "rindex", "startswith")})
 builtins({name: _method(name, list) for name in ("extend", "insert", "reverse")})
 builtins({name: _method(name, dict) for name in ("get", "popitem", "setdefault", "update")})
 builtins({name: _method(name, list, dict) for name in ("clear", "pop")})

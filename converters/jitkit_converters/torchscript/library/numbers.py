@@ -138,10 +138,17 @@ builtins(
 )
 
 
-@builtin("pow")
 @arithmetic
+def _real_power(base: Any, exponent: Any) -> Any:
+    result = base**exponent
+    return math.nan if isinstance(result, complex) and complex not in (type(base), type(exponent)) else result
+
+
+@builtin("pow")
 def power(base: Any, exponent: Any) -> Any:
-    return base**exponent
+    """Unlike Python's, a power of two integers is a float, and a root of a negative number is NaN."""
+    integers = isinstance(base, int | torch.SymInt) and isinstance(exponent, int | torch.SymInt)
+    return _real_power(torch.sym_float(base) if integers else base, exponent)
 
 
 def _on_tensors_or(name: str, on_numbers: Implementation) -> Implementation:

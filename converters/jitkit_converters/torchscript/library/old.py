@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from jitkit_converters.torchscript.library import numbers
-from jitkit_converters.torchscript.library.dtypes import CODES
+from jitkit_converters.torchscript.library.dtypes import DTYPES
 from jitkit_converters.torchscript.library.numbers import Number, as_tensor
 from jitkit_converters.torchscript.library.registry import Implementation, builtin, builtins
 
@@ -115,5 +115,5 @@ def _cast(dtype: torch.dtype) -> Implementation:
 
 
 _CASTS = {"Byte": 0, "Char": 1, "Short": 2, "Int": 3, "Long": 4, "Half": 5, "Float": 6, "Double": 7}
-builtins({f"_cast_{name}": _cast(dtype) for name in _CASTS for dtype, code in CODES.items() if code == _CASTS[name]})
+builtins({f"_cast_{name}": _cast(DTYPES[code]) for name, code in _CASTS.items()})
 builtins({name: _with_boolean_mask(getattr(aten, name)) for name in ("masked_fill", "masked_fill_", "masked_select")})

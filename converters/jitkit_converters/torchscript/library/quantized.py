@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.errors import UnsupportedError
-from jitkit_converters.torchscript.library.grids import Grid, Packed, PackedCell, grid_of, on_grid
+from jitkit_converters.torchscript.library.grids import CODES, Grid, Packed, PackedCell, grid_of, on_grid
 from jitkit_converters.torchscript.library.numbers import plain
 from jitkit_converters.torchscript.library.registry import Implementation, builtin, builtins
 
@@ -47,6 +47,11 @@ def _stated_grid(x: Tensor) -> Grid:
     return grid
 
 
+def _integers(x: Tensor) -> Tensor:
+    grid = _stated_grid(x)
+    return grid.levels(x).to(next(dtype for dtype, code in CODES.items() if code == grid.code))
+
+
 def _dequantize(x: Any) -> Any:
     return x.view_as(x) if isinstance(x, Tensor) else type(x)(map(_dequantize, x))
 
@@ -56,7 +61,7 @@ QUANTIZERS: dict[str, Implementation] = {
     "dequantize": _dequantize,
     "q_scale": lambda x: float(_stated_grid(x).scale),
     "q_zero_point": lambda x: int(_stated_grid(x).zero_point),
-    "int_repr": lambda x: _stated_grid(x).levels(x).to(torch.uint8 if _stated_grid(x).code == 13 else torch.int8),
+    "int_repr": _integers,
 }
 builtins({**QUANTIZERS, "prim::is_quantized": lambda x: grid_of(x) is not None})
 
