@@ -31,12 +31,14 @@ NAMESPACE = {
     "__name__": __name__,
     "torch": torch,
     "ops": torch.ops,
+    # Under its own name it would take that of a common argument, which callers pass by keyword.
+    "current_batch_size": batch_size,
     **{
         each.__name__: each
         for each in (
             *(objects.ScriptDict, objects.ScriptList, objects.ScriptModule, objects.ScriptObject),
-            *(objects.assign, objects.attribute, objects.call, Number, as_tensors, batch_size, is_instance),
-            *(support.at_least_float32, support.count_batch, support.in_callers_precision, support.step),
+            *(objects.assign, objects.attribute, objects.call, Number, as_tensors, is_instance),
+            *(support.at_least_float32, support.count_batch, support.in_callers_precision, support.count_step),
         )
     },
 }

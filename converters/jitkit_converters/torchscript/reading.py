@@ -80,7 +80,7 @@ def make_plan(stored: Contents, storages: dict[str, Tensor]) -> Plan:
     replacements = {
         **repairs.replacements,
         **{node: "{owner}._jitkit_output_size" + f"({literal_of(node)})" for node in outputs.literals},
-        **dict.fromkeys(batch.nodes, f"batch_size({batch.size})"),
+        **dict.fromkeys(batch.nodes, f"current_batch_size({batch.size})"),
     }
     texts = {i: _constant_text(i, each, constants, storages) for i, each in enumerate(contents.constants)}
     translation = translate(program, root, contents.version, replacements, texts, bool(halves))

@@ -29,7 +29,7 @@ def limited_steps() -> Iterator[None]:
         _steps.reset(token)
 
 
-def step() -> None:
+def count_step() -> None:
     if not torch.compiler.is_compiling() and (steps := _steps.get()) and next(steps) > limits.RESTORE_STEPS:
         raise OverLimit(f"restoring its objects takes more than {limits.RESTORE_STEPS:,} steps")
 

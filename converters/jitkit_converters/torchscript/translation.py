@@ -28,9 +28,9 @@ from jitkit_converters.torchscript.syntax import (
 )
 
 GLOBALS = (
-    "Number ScriptDict ScriptList ScriptModule ScriptObject as_tensors assign at_least_float32 attribute batch_size "
-    "bool call classes complex count_batch defaults float getattr in_callers_precision int is_instance lib object "
-    "dict list ops owner range self step str torch tuple"
+    "Number ScriptDict ScriptList ScriptModule ScriptObject as_tensors assign at_least_float32 attribute bool call "
+    "classes complex count_batch count_step current_batch_size defaults dict float getattr in_callers_precision int "
+    "is_instance lib list object ops owner range self str torch tuple"
 )
 RESERVED = {*GLOBALS.split(), *keyword.kwlist}
 LITERALS = {"inf": "float('inf')", "nan": "float('nan')"}
@@ -125,7 +125,7 @@ class FunctionTranslation:
 
     def _block(self, statements: list[ast.stmt], depth: int, counted: bool = False) -> None:
         if counted and self.context.counts_steps:
-            self.lines.append(f"{INDENT * depth}step()")
+            self.lines.append(f"{INDENT * depth}count_step()")
         start = len(self.lines)
         for statement in statements:
             self._statement(statement, depth)

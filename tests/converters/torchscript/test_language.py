@@ -116,6 +116,11 @@ def test_variables_may_have_the_names_that_generated_code_uses(crafted):
     assert read(crafted(body)).module(2) == 9
 
 
+def test_arguments_called_step_or_batch_size_can_be_passed_by_keyword(crafted):
+    members = "def count(self, batch_size: int, step: int, input: int):\n  return [batch_size, step, input]"
+    assert read(crafted("return x", members=members)).module.count(input=3, step=2, batch_size=1) == [1, 2, 3]
+
+
 def test_all_missing_operators_are_named_at_once_with_their_package(crafted):
     with pytest.raises(UnsupportedError, match="Install torch_scatter") as raised:
         read(crafted("return torch.made_up(ops.torch_scatter.scatter_max(x))"))
