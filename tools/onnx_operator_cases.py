@@ -231,7 +231,9 @@ def movement():
     yield case("Crop", 7, normal(2, 2, 6, 7), border=[1, 2, 0, 0], scale=[2, 3])
     yield case("Slice", 7, x, starts=[1, -4], ends=[99, -1], axes=[1, 3])
     yield case("DynamicSlice", 9, x, [1], [3], [1])
-    for start, end, step in itertools.product([-9, -2, 1, 9], [-(2**63), -2, 1, 2**62], [-2, -1, 2]):
+    for start, end, step in itertools.product(
+        [-9, -2, 1, 9], [-(2**63), -2, 1, 2**62, 2**31 - 1, 2**63 - 1], [-2, -1, 2]
+    ):
         yield case("Slice", 11, x, [start], [end], [-1], [step])
     yield case("Gather", 11, normal(5, 3), [[0, -1], [2, 2]])
     yield from (case("Gather", 11, x, indices, axis=-1) for indices in [-2, [[1, -1, 1]]])
@@ -282,6 +284,8 @@ def resizing():
     yield case("Resize", 13, normal(1, 2, 2, 3, 2), None, [1.0, 1.0, 2.0, 2.0, 1.5], mode="linear")
     yield case("Resize", 13, normal(1, 3, 4, 2), None, [1.0, 2.0, 2.0, 1.0], mode="linear")
     for mode in ["nearest", "linear"]:
+        yield case("Resize", 13, x, None, [1.0, 1.0, 1.1, 1.1], mode=mode)
+        yield case("Resize", 10, x, [1.0, 1.0, 0.5, 1.1], mode=mode)
         yield case("Upsample", 7, x, scales=[1.0, 1.0, 2.0, 1.5], mode=mode)
         yield case("Upsample", 9, x, [1.0, 1.0, 2.0, 3.0], mode=mode)
         yield from (case("Resize", 10, x, [1.0, 1.0, 0.6, scale], mode=mode) for scale in [0.7, 1.7])

@@ -63,6 +63,12 @@ numpy's random generator. None returns a wrong value.
 |---|---|
 | Nearest Resize at a position exactly between two pixels; the size that a scale gives | onnxruntime, in float32 |
 | Resize with `tf_crop_and_resize` along an axis that keeps its size | The specification: it crops |
+| Resize by scales that leave the whole shape as it is | onnxruntime: nothing changes |
+| Linear Resize of integers | ONNX's reference: it rounds, where onnxruntime can be lower by 1 |
+| Slice with a negative step, up to the largest int32 or int64 | onnxruntime: it runs to the start of the axis |
+| `SAME` padding with a stride longer than the window | No padding, where onnxruntime can shift the windows |
+| MaxPool with `SAME` padding and `dilations` | The specification: the padding covers the dilated window |
+| Recurrent Affine and ScaledTanh without `activation_alpha` | An alpha of 1, where onnxruntime takes 0 |
 | AveragePool with `ceil_mode` and `count_include_pad` | onnxruntime and torch: what overhangs is not counted |
 | `clip` of LSTM | onnxruntime: it bounds the gates, and not the cell state |
 | Running variance of a BatchNormalization that follows `train()` | torch: unbiased |

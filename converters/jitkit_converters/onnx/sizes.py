@@ -16,6 +16,7 @@ from torch import Tensor
 
 from jitkit_converters.onnx.graph import Graph, Node
 from jitkit_converters.onnx.ops.creation import range_of_numbers
+from jitkit_converters.onnx.ops.indexing import backward_end
 
 MAX_LENGTH = 64
 _TYPES = {TensorProto.INT64: torch.int64, TensorProto.INT32: torch.int32}
@@ -50,7 +51,7 @@ def pick(sizes: Size, index: Size) -> Size:
 
 def cut(sizes: Size, starts: Size, ends: Size, axes: Size = None, steps: Size = None) -> Size:
     step = steps[0] if steps else 1
-    return sizes[max(starts[0], -len(sizes)) : ends[0] : step]
+    return sizes[max(starts[0], -len(sizes)) : ends[0] if step > 0 else backward_end(ends[0]) : step]
 
 
 def cut_by_attributes(sizes: Size, *, starts: Size, ends: Size) -> Size:

@@ -1,6 +1,10 @@
-"""Static inputs, which exporters write as scalars or as vectors of one value without regard to the specification."""
+"""Attributes and static inputs. Exporters write a scalar or a vector of one value, whatever the specification says."""
 
+from collections.abc import Sequence
 from typing import Any
+
+Ints = Sequence[int] | None
+Floats = Sequence[float] | None
 
 
 def only(value: Any) -> Any:

@@ -30,12 +30,9 @@ def after_past(past: Tensor | None, x: Tensor) -> Tensor:
 
 def forbid(bias: Tensor | None, allowed: Tensor, like: Tensor, penalty: float = -math.inf) -> Tensor:
     """Add `penalty` to the scores that are not allowed."""
-    added = torch.zeros_like(allowed, dtype=like.dtype).masked_fill(~allowed, max(penalty, _lowest(like, penalty)))
+    penalty = penalty if penalty == -math.inf else max(penalty, torch.finfo(like.dtype).min)
+    added = torch.zeros_like(allowed, dtype=like.dtype).masked_fill(~allowed, penalty)
     return added if bias is None else bias + added
-
-
-def _lowest(like: Tensor, penalty: float) -> float:
-    return -math.inf if penalty == -math.inf else torch.finfo(like.dtype).min
 
 
 def distances(q: Tensor, k: Tensor, offset: Tensor | int) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jitkit_converters.onnx.ops.windows import AutoPad, Ints, even_padding, last_axis_first, place, split_padding
+from jitkit_converters.onnx.ops.arguments import Ints
+from jitkit_converters.onnx.ops.windows import AutoPad, even_padding, last_axis_first, place, split_padding
 from jitkit_converters.onnx.registry import op
 
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}

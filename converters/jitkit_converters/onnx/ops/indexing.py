@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jitkit_converters.onnx.ops.arguments import listed, only
-from jitkit_converters.onnx.ops.windows import Ints
+from jitkit_converters.onnx.ops.arguments import Ints, listed, only
 from jitkit_converters.onnx.registry import op
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -22,13 +21,18 @@ def _from_start(indices: Tensor, size: int) -> Tensor:
     return torch.where(indices < 0, indices + size, indices)
 
 
+def backward_end(end: int) -> int:
+    """Where a negative step stops. onnxruntime reads the largest integers as "all the way", in either direction."""
+    return -_TO_THE_END if isinstance(end, int) and end in (2**31 - 1, 2**63 - 1) else end
+
+
 @op("Slice", since=10, static=(1, 2, 3, 4))
 def slice_of(x: Tensor, starts: list[int], ends: list[int], axes: Ints = None, steps: Ints = None) -> Tensor:
     starts = listed(starts)
     chosen, strides = listed(axes) or range(len(starts)), listed(steps) or [1] * len(starts)
     for axis, start, end, step in zip(chosen, starts, listed(ends), strides, strict=True):
         if step < 0:
-            size = x.shape[axis]
+            size, end = x.shape[axis], backward_end(end)
             start = min(max(start + size if start < 0 else start, 0), size - 1)
             end = min(max(end + size if end < 0 else end, -1), size - 1)
             x, start, end, step = x.flip(axis), size - 1 - start, size - 1 - end, -step

@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops import attention
-from jitkit_converters.onnx.ops.arguments import only
+from jitkit_converters.onnx.ops.arguments import Ints, only
 from jitkit_converters.onnx.ops.attention import after_past, attend, distances, forbid, merge_heads, split_heads
 from jitkit_converters.onnx.ops.microsoft import microsoft, plus
-from jitkit_converters.onnx.ops.windows import Ints
 
 
 def _visible(mask: Tensor, k: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops import recurrent
+from jitkit_converters.onnx.ops.arguments import Floats, Ints
 from jitkit_converters.onnx.ops.microsoft import embed_layer_normalization, microsoft, plus
 from jitkit_converters.onnx.ops.microsoft_attention import self_attention
 from jitkit_converters.onnx.ops.pooling import average_pool, global_average_pool
@@ -18,7 +19,7 @@ from jitkit_converters.onnx.ops.quantization import (
     quantize_linear,
     requantize,
 )
-from jitkit_converters.onnx.ops.windows import AutoPad, Ints
+from jitkit_converters.onnx.ops.windows import AutoPad
 
 
 def _quantized(
@@ -283,8 +284,8 @@ def dynamic_quantize_lstm(
     r_scale: Tensor,
     r_zero: Tensor,
     *,
-    activation_alpha: recurrent.Floats = None,
-    activation_beta: recurrent.Floats = None,
+    activation_alpha: Floats = None,
+    activation_beta: Floats = None,
     activations: recurrent.Names = None,
     clip: float | None = None,
     direction: recurrent.Direction = "forward",

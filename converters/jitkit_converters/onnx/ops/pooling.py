@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jitkit_converters.onnx.ops.windows import AutoPad, Ints, Window, place
+from jitkit_converters.onnx.ops.arguments import Ints
+from jitkit_converters.onnx.ops.windows import AutoPad, Window, place
 from jitkit_converters.onnx.registry import op
 
 _MAX = {3: F.max_pool1d, 4: F.max_pool2d, 5: F.max_pool3d}

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitkit_converters.onnx.ops.arguments import Ints
 from jitkit_converters.onnx.ops.casts import convert
 from jitkit_converters.onnx.ops.convolution import conv
 from jitkit_converters.onnx.ops.dtypes import integer_range, known_type, narrow, torch_dtype, widen, without_autocast
-from jitkit_converters.onnx.ops.windows import AutoPad, Ints
+from jitkit_converters.onnx.ops.windows import AutoPad
 from jitkit_converters.onnx.registry import op
 
 
@@ -83,7 +84,7 @@ def dequantize_linear(
 ) -> Tensor:
     step = _spread(scale, x, axis, block_size)
     zero = None if zero_point is None else _spread(zero_point, x, axis, block_size)
-    return (centred(x, zero) * step).to(torch_dtype(output_dtype) if output_dtype else step.dtype)
+    return (_centred(x, zero) * step).to(torch_dtype(output_dtype) if output_dtype else step.dtype)
 
 
 @op("DynamicQuantizeLinear", since=11)
@@ -95,12 +96,12 @@ def dynamic_quantize_linear(x: Tensor, *, carry: bool = False) -> tuple[Tensor, 
     return _rounded(x / scale, zero, torch.uint8, carry), scale, zero.to(torch.uint8)
 
 
-def centred(codes: Tensor, zero_point: Tensor | None) -> Tensor:
+def _centred(codes: Tensor, zero_point: Tensor | None) -> Tensor:
     codes = _at_least_float32(codes)
     return codes if zero_point is None else codes - widen(zero_point).to(codes.dtype)
 
 
-def per_row(parameter: Tensor) -> Tensor:
+def _per_row(parameter: Tensor) -> Tensor:
     return parameter[:, None] if parameter.ndim == 1 and len(parameter) > 1 else parameter
 
 
@@ -124,8 +125,8 @@ def requantize(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero_point: Tenso
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None, *, carry: bool = False
 ) -> Tensor:
-    a = centred(a, None if a_zero_point is None else per_row(a_zero_point))
-    sums = _sums(torch.matmul, a, centred(b, b_zero_point), carry)
+    a = _centred(a, None if a_zero_point is None else _per_row(a_zero_point))
+    sums = _sums(torch.matmul, a, _centred(b, b_zero_point), carry)
     return sums if carry else _as_int32(sums)
 
 
@@ -142,9 +143,9 @@ def qlinear_matmul(
     *,
     carry: bool = False,
 ) -> Tensor:
-    sums = _sums(torch.matmul, centred(a, per_row(a_zero_point)), centred(b, b_zero_point), carry)
-    scale = _at_least_float32(per_row(a_scale)) * _at_least_float32(b_scale)
-    return requantize(sums, scale, per_row(y_scale), per_row(y_zero_point), carry)
+    sums = _sums(torch.matmul, _centred(a, _per_row(a_zero_point)), _centred(b, b_zero_point), carry)
+    scale = _at_least_float32(_per_row(a_scale)) * _at_least_float32(b_scale)
+    return requantize(sums, scale, _per_row(y_scale), _per_row(y_zero_point), carry)
 
 
 @op("ConvInteger", since=10)
@@ -163,8 +164,8 @@ def conv_integer(
     carry: bool = False,
 ) -> Tensor:
     convolve = partial(conv, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides)
-    w = centred(w, None if w_zero_point is None else _spread(w_zero_point, w, 0))
-    sums = _sums(convolve, centred(x, x_zero_point), w, carry)
+    w = _centred(w, None if w_zero_point is None else _spread(w_zero_point, w, 0))
+    sums = _sums(convolve, _centred(x, x_zero_point), w, carry)
     return sums if carry else _as_int32(sums)
 
 

@@ -7,9 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from jitkit_converters.onnx.ops.arguments import listed, only
+from jitkit_converters.onnx.ops.arguments import Ints, listed, only
 from jitkit_converters.onnx.ops.dtypes import via_float32, via_int64
-from jitkit_converters.onnx.ops.windows import Ints
 from jitkit_converters.onnx.registry import op
 
 _Reduction = Callable[[Tensor, list[int], bool], Tensor]

@@ -1,7 +1,6 @@
 """Resize and its forerunner Upsample: torch's kernels where they agree with ONNX, and one axis at a time elsewhere."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jitkit_converters.onnx.ops.windows import Ints
+from jitkit_converters.onnx.ops.arguments import Floats, Ints
 from jitkit_converters.onnx.registry import op
 
 Coordinates = Literal[
@@ -23,7 +22,6 @@ Coordinates = Literal[
 ]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Policy = Literal["stretch", "not_larger", "not_smaller"]
-Floats = Sequence[float] | None
 
 _TORCH_MODES = {("linear", 3): "linear", ("linear", 4): "bilinear", ("linear", 5): "trilinear", ("cubic", 4): "bicubic"}
 _HALF = 0.5 + 1e-6  # A position that rounding errors moved off a tie still counts as one.
@@ -165,6 +163,8 @@ def resize(
     coordinates = coordinate_transformation_mode
     crops = coordinates == "tf_crop_and_resize"
     changed = _changed_axes(x, roi if crops else None, scales, sizes, axes, keep_aspect_ratio_policy)
+    if not crops and all(axis.length == axis.size for axis in changed):
+        return x  # As in onnxruntime, scales too close to 1 to change the shape change nothing.
     plain = not antialias and (mode != "cubic" or (cubic_coeff_a == -0.75 and not exclude_outside))
     if changed and plain and (arguments := _torch_arguments(x, changed, mode, coordinates, nearest_mode)):
         lengths = {axis.axis: axis.length for axis in changed}
@@ -192,9 +192,11 @@ def upsample(x: Tensor, scales: list[float], *, mode: OldMode = "nearest") -> Te
     if mode != "nearest":
         return resize(x, None, scales, mode="linear", coordinate_transformation_mode="asymmetric")
     # These opsets do not say how to round. onnxruntime rounds down where it enlarges, and up where it shrinks.
-    larger, smaller = [max(scale, 1.0) for scale in scales], [min(scale, 1.0) for scale in scales]
-    x = resize(x, None, smaller, coordinate_transformation_mode="asymmetric", nearest_mode="ceil")
-    return resize(x, None, larger, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    if min(scales) >= 1:
+        return resize(x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    for axis in _changed_axes(x, None, scales, None, None, "stretch"):
+        x = _nearest(x, axis, "asymmetric", "ceil" if axis.scale < 1 else "floor")
+    return x
 
 
 @op("Upsample", since=7)

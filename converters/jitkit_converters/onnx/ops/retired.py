@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jitkit_converters.onnx.ops.arguments import Ints
 from jitkit_converters.onnx.ops.indexing import slice_of
-from jitkit_converters.onnx.ops.windows import Ints
 from jitkit_converters.onnx.registry import op
 
 op("DynamicSlice", since=1, static=(1, 2, 3))(slice_of)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jitkit_converters.onnx.ops.arguments import listed, only
-from jitkit_converters.onnx.ops.windows import Ints, last_axis_first
+from jitkit_converters.onnx.ops.arguments import Ints, listed, only
+from jitkit_converters.onnx.ops.windows import last_axis_first
 from jitkit_converters.onnx.registry import op
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
@@ -87,7 +87,7 @@ def concat(*inputs: Tensor, axis: int = 1) -> Tensor:
 
 
 @op("Split", since=13, static=(1,))
-def split(
+def split_by_input(
     x: Tensor, sizes: Ints = None, *, axis: int = 0, num_outputs: int | None = None, num_results: int = 1
 ) -> tuple[Tensor, ...]:
     if not sizes:
@@ -101,10 +101,7 @@ def split(
 def split_by_attribute(
     x: Tensor, sizes: Ints = None, *, axis: int = 0, split: Ints = None, num_results: int = 1
 ) -> tuple[Tensor, ...]:
-    return _split(x, split or [int(n) for n in listed(sizes)], axis=axis, num_results=num_results)
-
-
-_split = split
+    return split_by_input(x, split or [int(n) for n in listed(sizes)], axis=axis, num_results=num_results)
 
 
 @op("Expand", since=8, static=(1,))

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from jitkit_converters.onnx.ops.arguments import listed
-from jitkit_converters.onnx.ops.windows import Ints, place
+from jitkit_converters.onnx.ops.arguments import Ints, listed
+from jitkit_converters.onnx.ops.windows import place
 from jitkit_converters.onnx.registry import op
 
 

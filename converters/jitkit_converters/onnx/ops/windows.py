@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jitkit_converters.onnx.ops.arguments import Ints
+
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
-Ints = Sequence[int] | None
 
 
 class Window(NamedTuple):
