@@ -9,9 +9,8 @@ from torch import Tensor
 
 from jitkit_converters.batch import batch_size
 from jitkit_converters.hub import Signature
-from jitkit_converters.onnx.graph import Graph, Node, Reference
+from jitkit_converters.onnx.graph import INITIAL_STATES, Graph, Node, Reference
 
-_INITIAL_STATES = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
 _SHAPE_INPUT = {"Reshape": 1, "Resize": 3}
 
 
@@ -62,7 +61,7 @@ class Finder:
         elif node.op_type == "Concat" and node.attributes.get("axis", 1) != 0:
             fixed = [index for index, name in enumerate(node.inputs) if name not in self._computed]
             yield from (Literal(index, 0, is_shape=False) for index in fixed)
-        for index in _INITIAL_STATES.get(node.op_type, ()):
+        for index in INITIAL_STATES.get(node.op_type, ()):
             if node.input(index) and node.inputs[index] not in self._computed:
                 yield Literal(index, 1 - node.attributes.get("layout", 0), is_shape=False)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from jitkit_converters.hub import ValueSpec
 from jitkit_converters.onnx import acceptance
 from jitkit_converters.onnx.graph import Node
+from jitkit_converters.onnx.ops.arguments import only
 from jitkit_converters.onnx.protos import DamageError
 
 BODIES = {"If": {"then_branch", "else_branch"}, "Loop": {"body"}, "Scan": {"body"}}
@@ -55,8 +56,8 @@ def arguments_of(node: Node) -> list[tuple[str, str]]:
     return [*zip(reversed(node.inputs), reversed(body.inputs), strict=False), *carried]
 
 
-def read_only_arguments(node: Node) -> list[tuple[str, str]]:
-    """Pairs of a node's input and the body's, where the body gets slices of it or hands it on as it is."""
+def inputs_of(node: Node) -> list[tuple[str, str, bool]]:
+    """A node's input, the body's, and whether it is a state that the body changes, not one that it only reads."""
     if "body" not in node.bodies:
         return []
     body, pairs = node.bodies["body"], arguments_of(node)
@@ -65,7 +66,7 @@ def read_only_arguments(node: Node) -> list[tuple[str, str]]:
     }
     given, carried = pairs[: len(body.inputs)], pairs[len(body.inputs) :]
     changed = {name for result, name in carried if result != name and (result, name) not in copies}
-    return [(outer, name) for outer, name in given if outer and name not in changed]
+    return [(outer, name, name in changed) for outer, name in given if outer]
 
 
 def results_of(node: Node) -> list[tuple[str, str]]:
@@ -75,7 +76,7 @@ def results_of(node: Node) -> list[tuple[str, str]]:
 
 
 def branch(condition: Any, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    return then_branch() if _scalar(condition) else else_branch()
+    return then_branch() if only(condition) else else_branch()
 
 
 def loop(
@@ -84,7 +85,7 @@ def loop(
     endless = condition is None
     going = torch.ones((), dtype=torch.bool, device=device) if endless else torch.as_tensor(condition, device=device)
     collected: list[list[Tensor]] = [[] for _ in declared[1 + len(state) :]]
-    for index in itertools.count() if rounds is None else range(_scalar(rounds)):
+    for index in itertools.count() if rounds is None else range(only(rounds)):
         # Given only a count, the specification ignores the body's condition; onnxruntime obeys it, as done here.
         if not (endless and index == 0) and not going:
             break
@@ -143,12 +144,6 @@ def scan_each(
         padded = [torch.cat([y, y.new_zeros(longest - length, *y.shape[1:])]) for y in results[states:]]
         samples.append([*results[:states], *padded])
     return tuple(torch.stack(items) for items in zip(*samples, strict=True))
-
-
-def _scalar(value: Any) -> Any:
-    while isinstance(value, list):
-        (value,) = value
-    return value
 
 
 def _stack(items: list[Tensor], axis: int, spec: ValueSpec, device: torch.device) -> Tensor:

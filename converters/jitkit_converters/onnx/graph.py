@@ -13,6 +13,8 @@ from jitkit_converters.onnx import registry
 
 VIEWS = frozenset({"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Slice"})
 """Operators that only rearrange the elements of their first input."""
+INITIAL_STATES = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
+"""The inputs at which recurrent layers take their states."""
 
 
 @dataclass(frozen=True)

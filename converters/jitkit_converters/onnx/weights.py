@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from jitkit_converters.onnx import control, quantized
-from jitkit_converters.onnx.graph import VIEWS, Graph, Node, Reference
+from jitkit_converters.onnx.graph import INITIAL_STATES, VIEWS, Graph, Node, Reference
 
 
 class Use(enum.Flag):
@@ -26,6 +26,8 @@ class Use(enum.Flag):
     MULTIPLIED = enum.auto()
     JOINED = enum.auto()
     """Concatenated with activations, as a class token is."""
+    STAND_IN = enum.auto()
+    """In the place of activations, as a mask token or the first state of a loop is."""
     STATISTIC = enum.auto()
     SETTING = enum.auto()
     """A shape, a scale or the like, which must not change whatever else it is used for."""
@@ -101,6 +103,8 @@ def _is_float(tensor: Tensor) -> bool:
 def _is_weight(name: str, tensor: Tensor, use: Use) -> bool:
     if not use or use & (Use.SETTING | Use.STATISTIC) or not tensor.numel():
         return False
+    if Use.STAND_IN in use:
+        return _looks_learned(name, tensor) or _is_weight(name, tensor, use & ~Use.STAND_IN)
     # A lone number at a weight's input is a filler, such as the zero that stands for an absent bias.
     if (Use.WEIGHT in use and tensor.ndim > 0) or _LEARNED_NAME.search(name):
         return True
@@ -109,6 +113,14 @@ def _is_weight(name: str, tensor: Tensor, use: Use) -> bool:
     if tensor.numel() == 1:
         return Use.BIAS in use and tensor.ndim > 0
     return not (_is_mask(tensor.float(), use) or _is_sinusoidal(tensor) or _is_coordinates(tensor))
+
+
+def _looks_learned(name: str, values: Tensor) -> bool:
+    """Most stand-ins are fillers: zeros, a penalty, positions. Only a name or irregular values tell otherwise."""
+    if values.numel() == 1 or not values.isfinite().all():
+        return False
+    irregular = len(values.unique()) > 2 and not torch.equal((2 * values).round(), 2 * values)
+    return "token" in name or (irregular and not _is_sinusoidal(values))
 
 
 def _is_mask(values: Tensor, use: Use) -> bool:
@@ -187,9 +199,10 @@ class _Analysis:
     def _uses_by(self, node: Node) -> Iterator[tuple[str, Use]]:
         if node.op_type == "If":
             yield from ((inner, self.uses[outer]) for inner, outer in control.results_of(node))
-        for outer, inner in control.read_only_arguments(node):
+        for outer, inner, changes in control.inputs_of(node):
             if outer not in self._varying:
-                yield outer, self._use_in_body(inner)
+                use = self._use_in_body(inner)
+                yield outer, Use.STAND_IN | (use & Use.SETTING) if changes else use
         for value in node.attributes.values():
             if isinstance(value, Reference):
                 yield value.name, Use.WEIGHT
@@ -229,8 +242,16 @@ class _Analysis:
         if index in operator.weights or (index in operands and operands[index].is_weight):
             return Use.WEIGHT | (later & Use.SETTING if constant else Use.NONE)
         if constant:
-            return self._derived_use(node, index, later)
+            return self._derived_use(node, index, later & ~Use.STAND_IN)
+        if index in INITIAL_STATES.get(node.op_type, ()) or self._replaces_activations(node, index):
+            return Use.STAND_IN
         return self._arithmetic_use(node, index) if not operands or index in operands else Use.NONE
+
+    def _replaces_activations(self, node: Node, index: int) -> bool:
+        if node.op_type != "Where" or index == 0:
+            return False
+        other = node.input(3 - index)
+        return other in self._varying and other not in self._raw  # Filling gaps in the input is preprocessing.
 
     def _derived_use(self, node: Node, index: int, later: Use) -> Use:
         """The use of a tensor that a constant is computed from, as in weight normalization or pruning."""

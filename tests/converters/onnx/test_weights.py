@@ -36,6 +36,11 @@ def codes(loaded):
         ("u = Identity(t) y = MatMul(h, u)", {"t": (4, 4)}, True),
         ("u = Mul(t, k) y = MatMul(h, u)", {"t": (4, 4), "k": np.eye(4, dtype="f")}, True),
         ("u = Expand(t, s) y = Concat<axis=1>(u, h)", {"t": (1, 1, 4), "s": [2, 1, 4]}, True),
+        ("c = Less(x, h) y = Where(c, t, h)", {"t": (4,)}, True),
+        ("c = Less(x, h) u = Expand(t, s) y = Where(c, h, u)", {"t": (1, 1, 4), "s": [2, 8, 4]}, True),
+        ("c = Less(x, h) y = Where(c, t, h)", {"t": ZEROS}, False),
+        ("c = Less(x, h) u = Mul(t, k) y = Where(c, u, h)", {"t": ONES, "k": -99 * ONE}, False),
+        ("c = Less(x, h) u = Where(c, t, x) y = Add(u, h)", {"t": (4,)}, False),
         ("y = Add(h, t)", {"t": np.float32(1e-5)}, False),
         ("y = Mul(h, t)", {"t": (1,)}, False),
         ("u = Expand(t, s) y = MatMul(h, u)", {"t": ONE, "s": [4, 4]}, False),
@@ -188,7 +193,8 @@ def test_layers_that_a_scan_runs_through_train(tmp_path):
     assert parameters(read(write_model(tmp_path, text, {"w": (3, 4, 4), "b": (3, 4)}))) == {"w", "b"}
 
 
-def test_a_weight_that_a_loop_hands_on_trains_and_a_first_state_does_not(tmp_path):
+@pytest.mark.parametrize(("start", "trained"), [((1, 4), {"w", "start"}), (ZEROS[None], {"w"})])
+def test_a_weight_that_a_loop_hands_on_trains_and_so_does_a_learned_first_state(tmp_path, start, trained):
     text = """g (float[1,4] x) => (float[1,4] y) {
         y, last = Loop<body=step (int64 i, bool c, float[1,4] h, float[4,4] k) => (bool d, float[1,4] o, float[4,4] l) {
             d = Identity(c)
@@ -197,7 +203,17 @@ def test_a_weight_that_a_loop_hands_on_trains_and_a_first_state_does_not(tmp_pat
             l = Identity(k)
         }>(rounds, , start, w)
     }"""
-    loaded = read(write_model(tmp_path, text, {"w": (4, 4), "start": (1, 4), "rounds": np.int64(2)}))
-    assert parameters(loaded) == {"w"}
+    loaded = read(write_model(tmp_path, text, {"w": (4, 4), "start": start, "rounds": np.int64(2)}))
+    assert parameters(loaded) == trained
     take_step(loaded.module, x := torch.randn(1, 4))
+    assert_equals_onnxruntime(loaded.module, written(loaded, tmp_path), x)
+
+
+def test_a_learned_first_state_of_a_recurrent_layer_trains(tmp_path):
+    text = "g (float[5,1,4] x) => (float[5,1,1,3] y) { y = LSTM<hidden_size=3>(x, w, r, , , h, c) }"
+    tensors = {"w": (1, 12, 4), "r": (1, 12, 3), "h": (1, 1, 3), "c": np.zeros((1, 1, 3), "f")}
+    loaded = read(write_model(tmp_path, text, tensors))
+    assert parameters(loaded) == {"w", "r", "h"}
+    take_step(loaded.module, x := torch.randn(5, 1, 4))
+    assert loaded.module.h.grad.any()
     assert_equals_onnxruntime(loaded.module, written(loaded, tmp_path), x)
