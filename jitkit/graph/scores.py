@@ -19,12 +19,12 @@ from jitkit_converters.errors import JitkitError
 Kind = Literal["logits", "softmax", "sigmoid", "log_sigmoid"]
 """How the output follows from the logits. Log-probabilities count as logits, since they have the same softmax."""
 
-_ENDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "softmax": lambda x: x.softmax(-1),
-    "log_softmax": lambda x: x.log_softmax(-1),
-    "sigmoid": torch.sigmoid,
-    "log": torch.log,
-    "exp": torch.exp,
+_ENDINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "softmax": torch.softmax,
+    "log_softmax": torch.log_softmax,
+    "sigmoid": lambda x, axis: x.sigmoid(),
+    "log": lambda x, axis: x.log(),
+    "exp": lambda x, axis: x.exp(),
 }
 _KINDS: dict[tuple[str, ...], Kind] = {
     ("softmax", "log"): "logits",
@@ -133,13 +133,17 @@ def _choose_output(model: nn.Module, leaves: list[Any], asked: int | None, class
 
 def _reproduces(ending: Ending, model: nn.Module, inputs: tuple[Any, ...], scores: Tensor) -> bool:
     try:
-        result = ending.logits(model, *inputs)
+        logits = ending.logits(model, *inputs)
     except Exception:  # Without that call, the rest of the model can fail in any way.
         return False
-    for name in ending.cut:
-        result = _ENDINGS[name](result)
-    # Loose enough for logits that were rounded to float16; a wrong cut is off by far more.
-    return result.shape == scores.shape and torch.allclose(result, scores, rtol=3e-2, atol=1e-6)
+    for axis in (-1, 1):  # Classes come last for tokens, and first for pixels.
+        result = logits
+        for name in ending.cut:
+            result = _ENDINGS[name](result, axis)
+        # Loose enough for logits that were rounded to float16; a wrong cut is off by far more.
+        if result.shape == scores.shape and torch.allclose(result, scores, rtol=3e-2, atol=1e-6):
+            return True
+    return False
 
 
 def _shortest_period(names: list[str]) -> list[str]:

@@ -126,7 +126,9 @@ class Loop:
         self._save()
         self._job.progress.epoch(epoch)
         self._network.settle()
-        self._position.finished |= self._anyone(self._callback is not None and self._callback(epoch) is True)
+        if self._anyone(self._callback is not None and self._callback(epoch) is True):
+            self._position.finished = True
+            self._save()
 
     def _validate(self) -> Evaluation | None:
         task, val = self._job.task, self._job.val

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import jitkit
 from jitkit.data.augment import flip, shift
 from jitkit.data.batches import fits_on_device
+from jitkit.training.checkpoint import read_checkpoint
 from jitkit.training.optimizers import rate_factor
 from jitkit.training.recipe import Recipe
 from tests.samples import DIGITS, bars, bars_split, changed, mlp_file, mlp_twin, onnx_file, weights_of
@@ -175,7 +176,18 @@ def test_the_best_epoch_by_validation_is_kept_and_patience_stops(tmp_path):
 
 def test_a_callback_ends_the_run_by_returning_true(tmp_path):
     model = jitkit.load(mlp_file(tmp_path / "m.onnx"))
-    assert len(jitkit.fit(model, bars_split(), epochs=5, callback=lambda epoch: epoch.epoch == 2).epochs) == 2
+    history = jitkit.fit(model, bars_split(), callback=lambda epoch: epoch.epoch == 2, checkpoint_dir=tmp_path)
+    assert len(history.epochs) == 2 and read_checkpoint(tmp_path).position.finished
+
+
+def test_a_softmax_over_the_classes_of_each_pixel_is_not_applied_twice():
+    model, x, labels = (
+        nn.Sequential(nn.Conv2d(1, 3, 1), nn.Softmax(1)),
+        torch.randn(4, 1, 5, 6),
+        torch.randint(3, (4, 5, 6)),
+    )
+    expected = functional.cross_entropy(model[0](x), labels).item()
+    assert jitkit.fit(model, [(x, labels)], epochs=1, lr=0).epochs[0].loss == pytest.approx(expected)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_best_state(tmp_path):
