@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -17,7 +17,7 @@ from jitkit.record import Record
 from jitkit.state import ATTRIBUTE, ModelState
 from jitkit.state import state_of as state_of
 from jitkit_converters import formats
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 from jitkit_converters.hub import Finding, Loaded, Signature
 
 if TYPE_CHECKING:
@@ -107,8 +107,3 @@ def _check_finite(module: nn.Module) -> Iterator[Finding]:
 
 
 _SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-
-
-def listed(names: Sequence[str], limit: int = 8) -> str:
-    """Names for a message, cut short where they are many."""
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, weights_only
 
 _HEAD_BYTES = 512
 _PICKLE_BYTES = 1 << 20
@@ -33,7 +33,7 @@ def detect(path: Path) -> str:
     if head[8:10] == b'{"' and not any(
         head[5:8]
     ):  # First, since it starts with a length, which may look like anything.
-        raise _weights_only(path, "it is a safetensors file")
+        raise weights_only(path, "it is a safetensors file")
     if head.startswith(b"PK"):
         return _detect_archive(path)
     for offset, magic, what, advice in _FOREIGN:
@@ -105,18 +105,11 @@ def _pickled(path: Path, pickle: bytes, *, by_torch: bool) -> JitkitError:
     if not by_torch:
         return JitkitError(f"{path} is a Python pickle, which jitkit does not open because that runs code. {_READS}")
     if b"_forward_hooks" not in pickle:
-        return _weights_only(path, "it was written by torch.save(state_dict)")
+        return weights_only(path, "it was written by torch.save(state_dict)")
     return JitkitError(
         f"{path} is a pickled nn.Module (it was written by torch.save(model)). It does not hold the model's code, "
         "and opening it can run any code.\nIf you trust it and have its source, load it with torch.load and write "
         'a model file: jitkit.save(module, "model.onnx", example_inputs)'
-    )
-
-
-def _weights_only(path: Path, reason: str) -> JitkitError:
-    return JitkitError(
-        f"{path} holds weights but no model ({reason}).\n"
-        f"Put them into the model they belong to: jitkit convert model.onnx tuned.onnx --weights {path}"
     )
 
 

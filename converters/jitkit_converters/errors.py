@@ -1,6 +1,7 @@
 """Refusals. This module imports no torch, so that the command line can start without it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 class JitkitError(Exception):
@@ -13,3 +14,15 @@ class UnsupportedError(JitkitError):
     def __init__(self, message: str, missing: Iterable[str] = ()) -> None:
         super().__init__(message)
         self.missing = tuple(missing)
+
+
+def listed(names: Sequence[object], most: int = 8) -> str:
+    """Names for a message, cut short where they are many."""
+    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def weights_only(path: Path, reason: str) -> JitkitError:
+    return JitkitError(
+        f"{path} holds weights but no model ({reason}).\n"
+        f"Put them into the model they belong to: jitkit convert model.onnx tuned.onnx --weights {path}"
+    )

@@ -6,9 +6,8 @@ from itertools import chain
 
 from torch import Tensor, nn
 
-from jitkit.model import listed
 from jitkit.state import name_of
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 
 def matching(model: nn.Module, patterns: Sequence[str]) -> list[Tensor]:

@@ -15,8 +15,8 @@ from jitkit.checks.inputs import several_samples
 from jitkit.checks.verdict import Outcome
 from jitkit.difference import difference
 from jitkit.isolation import evaluating
-from jitkit.model import listed
 from jitkit.state import find_state
+from jitkit_converters.errors import listed
 
 _SAMPLES = 3
 _REORDERED_SUMS = 1e-5  # A GPU may add in another order each time.

@@ -20,9 +20,10 @@ from jitkit.checks.learning import check_fitting
 from jitkit.checks.verdict import Outcome, Verdict, reason_of
 from jitkit.devices import device_of
 from jitkit.difference import difference
-from jitkit.model import listed, load
+from jitkit.model import load
 from jitkit.saving import save_model
 from jitkit.state import state_of
+from jitkit_converters.errors import listed
 from jitkit_converters.formats import FORMATS
 
 

@@ -14,10 +14,10 @@ import numpy as np
 from jitkit.data import idx, npz
 from jitkit.data.images import ArrayImages
 from jitkit.data.labels import Part, text_of
-from jitkit.data.naming import Name, listed, one_dataset, parse_name
+from jitkit.data.naming import Name, one_dataset, parse_name
 from jitkit.data.settings import DataSettings
 from jitkit.data.streams import first_bytes
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 
 from jitkit.data.split import Split
-from jitkit.model import listed
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 Classes = tuple[str, ...] | None
 

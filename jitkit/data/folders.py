@@ -14,10 +14,10 @@ import numpy as np
 
 from jitkit.data import pictures
 from jitkit.data.labels import Part
-from jitkit.data.naming import SPLITS, listed, parse_name
+from jitkit.data.naming import SPLITS, parse_name
 from jitkit.data.settings import DataSettings
 from jitkit.data.streams import explaining_faults
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
 

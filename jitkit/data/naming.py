@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
 
@@ -99,7 +99,3 @@ def _matching(found: Sequence[NamedT], wanted: str, where: object) -> list[Named
 
 def _datasets(found: Sequence[Named]) -> str:
     return listed(sorted({repr("-".join(entry.name.dataset)) for entry in found}), most=12)
-
-
-def listed(names: Sequence[object], most: int = 3) -> str:
-    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")

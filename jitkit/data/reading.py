@@ -21,11 +21,11 @@ from jitkit.data.detection import READABLE, kind_of
 from jitkit.data.images import ArrayImages
 from jitkit.data.joined import JoinedImages
 from jitkit.data.labels import Part, labelled, text_of
-from jitkit.data.naming import Name, listed, one_dataset, parse_name
+from jitkit.data.naming import Name, one_dataset, parse_name
 from jitkit.data.pictures import is_picture, read_pictures
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import Data, Images, Split
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
 

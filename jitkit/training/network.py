@@ -19,12 +19,11 @@ from jitkit.data.batches import sample_count
 from jitkit.graph.intercept import StoredStatistics
 from jitkit.graph.scores import find_ending
 from jitkit.isolation import unchanged
-from jitkit.model import listed
 from jitkit.progress import Progress
 from jitkit.state import name_of
 from jitkit.task import Task
 from jitkit.training.recipe import Recipe
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 
 class Network(nn.Module):

@@ -7,6 +7,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from jitkit_converters.errors import listed
 from jitkit_converters.hub import Finding, Signature
 from jitkit_converters.onnx import batch_literals, folding, quantized, weights
 from jitkit_converters.onnx.building import Stored
@@ -140,6 +141,4 @@ def _sets_mode(node: Node) -> bool:
 
 
 def _some(names: Iterable[str], *, quoted: bool = True) -> str:
-    listed = [repr(name) if quoted else name for name in names]
-    more = len(listed) - _NAMES_SHOWN
-    return ", ".join(listed[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    return listed([repr(name) if quoted else name for name in names], _NAMES_SHOWN)

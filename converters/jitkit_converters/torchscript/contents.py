@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, weights_only
 from jitkit_converters.torchscript import legacy, limits
 from jitkit_converters.torchscript.archive import Archive
 from jitkit_converters.torchscript.faults import Fault, OverLimit
@@ -89,10 +89,7 @@ def _is_storage(name: str) -> bool:
 
 def _check_kind(archive: Archive, path: Path) -> None:
     if "constants.pkl" not in archive and "model.json" not in archive and not any(map(_is_code, archive)):
-        raise JitkitError(
-            f"{path} holds weights but no model (it was written by torch.save).\n"
-            f"Put them into the model they belong to: jitkit convert MODEL OUT --weights {path.name}"
-        )
+        raise weights_only(path, "it was written by torch.save")
     if "byteorder" in archive and archive.read("byteorder").strip() == b"big":
         raise JitkitError(f"{path} was written on a big-endian machine.\nSave it again on a little-endian one.")
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitkit_converters.errors import JitkitError, UnsupportedError
+from jitkit_converters.errors import UnsupportedError, weights_only
 from jitkit_converters.hub import Finding, Loaded
 from jitkit_converters.torchscript import packed
 from jitkit_converters.torchscript.building import Builder, is_number
@@ -124,10 +124,7 @@ def _check_runnable(plan: Plan, path: Path) -> None:
             f"{path} uses operators or classes that jitkit cannot run: {', '.join(names)}.\n{advice_for(names)}", names
         )
     if not any(source.methods for source in plan.contents.program.distinct_classes):
-        raise JitkitError(
-            f"{path} holds weights but no model (it is a tensor archive of libtorch, without any code).\n"
-            f"Put them into the model they belong to: jitkit convert MODEL OUT --weights {path.name}"
-        )
+        raise weights_only(path, "it is a tensor archive of libtorch, without any code")
 
 
 def _load(plan: Plan, stored: Contents, storages: dict[str, Tensor]) -> Loaded:

@@ -14,9 +14,9 @@ import numpy as np
 from jitkit.data.csv.rows import Row
 from jitkit.data.images import square_side
 from jitkit.data.labels import number_in, text_of
-from jitkit.data.naming import listed, parse_name, words_of
+from jitkit.data.naming import parse_name, words_of
 from jitkit.data.settings import DataSettings
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from jitkit.data.csv.columns import Columns, find_columns, has_header, is_note, 
 from jitkit.data.csv.rows import Row, rows_of
 from jitkit.data.images import ArrayImages
 from jitkit.data.labels import Part, number_in
-from jitkit.data.naming import listed, parse_name
+from jitkit.data.naming import parse_name
 from jitkit.data.settings import DataSettings
 from jitkit.data.streams import opened
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
 
