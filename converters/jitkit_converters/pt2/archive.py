@@ -190,7 +190,7 @@ def _is_about_sizes(text: str) -> bool:
         tree = ast.parse(text.strip(), mode="eval")
     except (SyntaxError, ValueError):
         return False
-    keys = {id(node.slice) for node in ast.walk(tree) if isinstance(node, ast.Subscript)}
+    inert = {id(each) for node in ast.walk(tree) for each in _kept_as_text(node)}
     for node in ast.walk(tree):
         word = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
         if not isinstance(node, _SIZE_SYNTAX + _SIZE_OPERATIONS + _SIZE_SIGNS):
@@ -199,7 +199,22 @@ def _is_about_sizes(text: str) -> bool:
         if word is not None and not is_of_sympy and not _SIZE_WORDS.fullmatch(word):
             return False
         # sympy evaluates a string that one of its functions is given.
-        is_text = isinstance(node, ast.Constant) and isinstance(node.value, str | bytes) and id(node) not in keys
-        if is_text and not re.fullmatch(r"\w*|[-+\d.e]+", str(getattr(node, "value", ""))):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str | bytes) and id(node) not in inert:
             return False
     return True
+
+
+def _kept_as_text(node: ast.AST) -> list[ast.expr]:
+    """Where a string may stand: as a key of the inputs, in a comparison, or as the name or digits of a symbol."""
+    if isinstance(node, ast.Subscript):
+        root: ast.expr = node
+        while isinstance(root, ast.Subscript):
+            root = root.value
+        return [node.slice] if isinstance(root, ast.Name) and root.id == "L" else []
+    if isinstance(node, ast.Compare):
+        given = [node.left, *node.comparators]
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in ("Symbol", "Float"):
+        given = node.args[:1]
+    else:
+        return []
+    return [each for each in given if re.fullmatch(r"\w*|[-+\d.e]+", str(getattr(each, "value", "")))]

@@ -85,9 +85,9 @@ class _Translator:
         call = module["module_call_graph"][0]["signature"]
         given = [spec for spec in specs["input_specs"] if "user_input" in spec or "constant_input" in spec]
         inputs = self._inputs(call, [Leaf(_argument_of(spec)) for spec in given])
-        for leaf in (_argument_of(spec) for spec in given):
-            if "as_tensor" in leaf:
-                self._check_shape(leaf["as_tensor"]["name"], graph)
+        for position, leaf in enumerate(leaf for leaf in map(_argument_of, given) if "as_tensor" in leaf):
+            # The first tensor defines the batch by its first axis; a recurrent state has it second.
+            self._check_shape(leaf["as_tensor"]["name"], graph, (0, 1) if position else (0,))
         for spec in specs["input_specs"]:
             self._stored(spec)
         self._states = {
@@ -136,11 +136,12 @@ class _Translator:
         else:
             self._emit(f"require({text}, {self._value(tree.argument)}, {parameter!a})")
 
-    def _check_shape(self, name: str, graph: Json) -> None:
+    def _check_shape(self, name: str, graph: Json, batch_axes: tuple[int, ...]) -> None:
         """A graph may run at a size that it was not exported for, and be wrong there."""
         sizes = [size.get("as_int") for size in graph["tensor_values"][name]["sizes"]]
         fixed = [
-            None if size is None or (axis < 2 and size == self._batch) else int(size) for axis, size in enumerate(sizes)
+            None if size is None or (axis in batch_axes and size == self._batch) else int(size)
+            for axis, size in enumerate(sizes)
         ]
         self._emit(f"require_shape({self._names[name]}, {fixed})")
 

@@ -128,6 +128,15 @@ def test_branches_keywords_ties_and_free_axes(tmp_path):
         model(torch.ones(2, 5), **keywords)
 
 
+def test_a_length_that_equals_the_batch_size_stays_fixed(tmp_path):
+    module = Function(lambda self, x: sum(x[:, step] for step in range(x.shape[1])))
+    model = jitkit.load(export(module, tmp_path / "model.pt2", torch.randn(2, 2, 3)))
+    x = torch.randn(5, 2, 3)
+    assert_same(model(x), x.sum(1))
+    with pytest.raises(jitkit.JitkitError, match=r"shape \[any, 2, 3\]"):
+        model(torch.randn(2, 4, 3))
+
+
 def test_half_precision_trains_in_float32_and_is_saved_as_it_was(tmp_path):
     x = torch.randn(2, 4).half()
     model = jitkit.load(export(nn.Linear(4, 2).half(), tmp_path / "half.pt2", x))
@@ -166,6 +175,13 @@ def test_content_that_torch_would_run_is_refused_unrun(tmp_path, exported, place
     with pytest.raises(jitkit.JitkitError, match="None of it was run"):
         jitkit.load(edited(exported, tmp_path / "bad.pt2", ending, change))
     assert not mark.exists()
+
+
+@pytest.mark.parametrize("text", ["S('len')(S('chr')(65))", "Max('len', 1)", "IndexedBase(s0)['len(())']"])
+def test_a_size_cannot_name_a_function_in_a_string(tmp_path, exported, text):
+    change = in_json(lambda program: program["range_constraints"].update({text: {}}))
+    with pytest.raises(jitkit.JitkitError, match="not mere arithmetic"):
+        jitkit.load(edited(exported, tmp_path / "bad.pt2", "models/model.json", change))
 
 
 def test_operators_that_reach_outside_or_are_unknown_are_all_named(tmp_path, exported):
