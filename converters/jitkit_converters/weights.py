@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from jitkit_converters.errors import JitkitError
 
@@ -19,11 +20,23 @@ _PRODUCER = {"format": "pt", "producer": "jitkit"}
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights", "params")
 
 
+def beside(source: Path) -> Path:
+    """Where the weights of a Python source file lie."""
+    return source.with_suffix(".safetensors")
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with its parameters as such and without any extra state."""
+    return _named_tensors(module.state_dict(keep_vars=True))
+
+
 def write(tensors: Mapping[str, Tensor], path: Path, metadata: str | None) -> None:
     # safetensors refuses tensors that share memory, so tied weights are stored once under each name.
     seen: set[int] = set()
     apart = {}
     for name, tensor in tensors.items():
+        if tensor.is_meta or tensor.layout != torch.strided:
+            raise JitkitError(f"Cannot write {path.name}: {name} is sparse or has no data. Make it a plain tensor.")
         tensor = tensor.detach().cpu().contiguous()
         apart[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in seen else tensor
         seen.add(tensor.untyped_storage().data_ptr())
@@ -33,6 +46,8 @@ def write(tensors: Mapping[str, Tensor], path: Path, metadata: str | None) -> No
         safetensors.torch.save_file(apart, path, _PRODUCER | ({} if metadata is None else {"jitkit": metadata}))
     except safetensors.SafetensorError as error:
         raise JitkitError(f"Cannot write {path.name}: {error}. An existing file is left as it was.") from error
+    except KeyError as error:
+        raise JitkitError(f"Cannot write {path.name}: safetensors has no type {error}. Save it as .pt2.") from error
     path.chmod(mode)  # safetensors makes a file that only its owner can read.
 
 
@@ -65,6 +80,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
 def read_state_dict(path: Path) -> dict[str, Tensor]:
     """Also from a training checkpoint that holds one under a usual key. Nothing in the file is run."""
     try:
+        _check_checksums(path)
         with warnings.catch_warnings(action="ignore"):
             stored = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -84,6 +100,18 @@ def read_state_dict(path: Path) -> dict[str, Tensor]:
         if tensors := _named_tensors(candidate):
             return tensors
     raise JitkitError(f"{path} holds no tensors with names. Save the weights with torch.save(module.state_dict()).")
+
+
+def _check_checksums(path: Path) -> None:
+    """torch's loader checks none, and zipfile does when an entry is read to its end. Some writers leave them zero."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return
+    with zipfile.ZipFile(path) as archive:
+        for info in (info for info in archive.infolist() if info.CRC):
+            with archive.open(info) as entry:
+                while entry.read(1 << 24):
+                    pass
 
 
 def _named_tensors(stored: Any) -> dict[str, Tensor]:

@@ -108,10 +108,17 @@ def _target_format(module: nn.Module, file: Path, opset: int | None) -> str:
         raise JitkitError(f"An opset belongs to ONNX, and {file.name} is no .onnx file. Leave out --opset.")
     if opset is not None and opset not in OPSETS:
         raise JitkitError(f"jitkit writes the opsets {OPSETS[0]} to {OPSETS[-1]}, not {opset}. Give one of those.")
-    beside = file.with_suffix(".safetensors")
-    if target == "source" and beside.exists() and not weights.written_by_jitkit(beside):
+    beside = weights.beside(file)
+    if target == "source" and beside.exists() and not _is_replaceable(beside, file, module):
         raise JitkitError(f"The weights of {file.name} would replace {beside}. Move that, or choose another name.")
     return target
+
+
+def _is_replaceable(beside: Path, source: Path, module: nn.Module) -> bool:
+    """Weights with no source file of their own may be the only copy of a training run."""
+    if not weights.written_by_jitkit(beside):
+        return False
+    return source.exists() or not _changed(weights.read_safetensors(beside), weights.tensors_of(module))
 
 
 def _convert(
@@ -221,17 +228,19 @@ def _record(module: nn.Module, samples: Samples) -> str | None:
 
 
 def _save_weights(module: nn.Module, file: Path) -> Saved:
-    tensors = {name: tensor for name, tensor in module.state_dict().items() if isinstance(tensor, Tensor)}
+    tensors = weights.tensors_of(module)
     if not tensors:
         raise JitkitError(f"{name_of(module)} has no weights to write to {file.name}. Choose a format that holds code.")
     with saving.staged(file) as staged:
         weights.write(tensors, staged, record_of(module).to_json())
-        stored = weights.read_safetensors(staged)
-        for name, tensor in tensors.items():
-            if name not in stored or not torch.equal(_bytes(stored.pop(name)), _bytes(tensor)):
-                raise JitkitError(f"{file} was not written: {name} came back changed. Check the disk.")
+        if changed := _changed(tensors, weights.read_safetensors(staged)):
+            raise JitkitError(f"{file} was not written: {listed(changed)} came back changed. Check the disk.")
     return Saved(file, "safetensors", "safetensors", 0.0)
 
 
+def _changed(before: dict[str, Tensor], after: dict[str, Tensor]) -> list[str]:
+    return [name for name in before if name not in after or not torch.equal(_bytes(before[name]), _bytes(after[name]))]
+
+
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8)
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)

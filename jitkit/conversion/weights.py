@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import zipfile
 from contextlib import suppress
@@ -32,11 +33,12 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
     `strict`, the tensors that fit are loaded and the others are listed in a finding.
     """
     file = Path(path)
-    given, state, record = _in_own_names(_read(file), _tensors_of(model)), find_state(model), _record_in(file)
+    given, state, record = _in_own_names(_read(file), weights.tensors_of(model)), find_state(model), _record_in(file)
     if state is not None and record is not None:
         _follow_new_head(model, given, record)
-    own = _tensors_of(model)
+    own = weights.tensors_of(model)
     fitting = {name: tensor for name, tensor in given.items() if name in own and tensor.shape == own[name].shape}
+    fitting = {name: tensor for name, tensor in fitting.items() if _same_kind(name, tensor, own[name])}
     problems = _problems(own, given, fitting)
     if problems and (strict or not fitting):
         advice = "Give --partial (strict=False) to load those that fit." if fitting else "None of its tensors fits."
@@ -50,8 +52,17 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
     return [Finding("weights_partial", message)] if problems else []
 
 
-def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if isinstance(tensor, Tensor)}
+def _same_kind(name: str, given: Tensor, own: Tensor) -> bool:
+    """Only the precision may differ: integers in place of floats are quantized weights without their scale."""
+    if given.is_meta or given.is_quantized or given.layout != own.layout:
+        return False
+    kinds = {(each.is_floating_point(), each.is_complex()) for each in (given, own)}
+    return len(kinds) == 1 or name.endswith(_COUNTER)
+
+
+def _kind(tensor: Tensor) -> str:
+    kind = "no data" if tensor.is_meta else tensor.dtype if tensor.layout == torch.strided else tensor.layout
+    return str(kind).removeprefix("torch.")
 
 
 def _record_in(file: Path) -> Record | None:
@@ -63,7 +74,7 @@ def _record_in(file: Path) -> Record | None:
 
 def _follow_new_head(model: nn.Module, given: dict[str, Tensor], record: Record) -> None:
     """Give the model the new head that these weights were trained with, if that is all they differ in."""
-    own = _tensors_of(model)
+    own = weights.tensors_of(model)
     if own.keys() != given.keys() or any(given[name].dim() != tensor.dim() for name, tensor in own.items()):
         return
     sizes = {pair for name in own for pair in zip(own[name].shape, given[name].shape, strict=True)}
@@ -73,7 +84,11 @@ def _follow_new_head(model: nn.Module, given: dict[str, Tensor], record: Record)
         return
     with suppress(JitkitError):
         ending = find_ending(model, inputs, record.output)
-        if ending.width == changes[0][0]:
+        if ending.width != changes[0][0]:
+            return
+        # A hidden layer may have changed by the same sizes, and a refusal must leave the head as it is.
+        replace_head(trial := copy.deepcopy(model), inputs, ending, changes[0][1], seed=0)
+        if all(tensor.shape == given[name].shape for name, tensor in weights.tensors_of(trial).items()):
             replace_head(model, inputs, ending, changes[0][1], seed=0)
 
 
@@ -130,7 +145,12 @@ def _problems(own: dict[str, Tensor], given: dict[str, Tensor], fitting: dict[st
         "Of another shape": [
             f"{name} ({list(given[name].shape)} in the file, {list(own[name].shape)} in the model)"
             for name in given
-            if name in own and name not in fitting
+            if name in own and given[name].shape != own[name].shape
+        ],
+        "Of another kind": [
+            f"{name} ({_kind(given[name])} in the file, {_kind(own[name])} in the model)"
+            for name in given
+            if name in own and not _same_kind(name, given[name], own[name])
         ],
         "One tensor in the model, but unequal in the file": unequal,
     }

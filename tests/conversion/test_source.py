@@ -77,3 +77,18 @@ def test_someone_elses_safetensors_file_is_not_replaced(tmp_path):
     with pytest.raises(jitkit.JitkitError, match="would replace"):
         jitkit.save(nn.Linear(2, 2), tmp_path / "model.py", torch.ones(1, 2))
     assert list(safetensors.torch.load_file(tmp_path / "model.safetensors")) == ["precious"]
+
+
+def test_weights_saved_alone_are_replaced_only_by_the_same_weights(tmp_path):
+    tuned = nn.Linear(2, 2)
+    jitkit.save(tuned, tmp_path / "model.safetensors")
+    with pytest.raises(jitkit.JitkitError, match="would replace"):
+        jitkit.save(nn.Linear(2, 2), tmp_path / "model.py", torch.ones(1, 2))
+    jitkit.save(tuned, tmp_path / "model.py", torch.ones(1, 2))
+    assert torch.equal(opened(tmp_path / "model.py").weight, tuned.weight)
+
+
+def test_a_layer_without_settings_may_have_a_long_name(tmp_path):
+    name, x = "a" * 130, torch.randn(3, 2)
+    jitkit.save(Function(lambda self, x: getattr(self, name)(x) + 1, **{name: nn.Tanh()}), tmp_path / "model.py", x)
+    assert_same(opened(tmp_path / "model.py")(x), x.tanh() + 1)

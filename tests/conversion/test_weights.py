@@ -80,3 +80,38 @@ def test_a_file_that_holds_no_weights_is_explained(tmp_path, write, message):
     write(tmp_path / "weights.pt")
     with pytest.raises(jitkit.JitkitError, match=message):
         jitkit.load_weights(nn.Linear(2, 2), tmp_path / "weights.pt")
+
+
+def test_a_flipped_byte_in_a_state_dict_is_noticed(tmp_path):
+    donor = nn.Linear(4, 4)
+    torch.save(donor.state_dict(), tmp_path / "weights.pt")
+    data = bytearray((tmp_path / "weights.pt").read_bytes())
+    data[data.index(donor.weight.detach().numpy().tobytes())] ^= 1
+    (tmp_path / "weights.pt").write_bytes(data)
+    with pytest.raises(jitkit.JitkitError, match="damaged"):
+        jitkit.load_weights(nn.Linear(4, 4), tmp_path / "weights.pt")
+
+
+@pytest.mark.parametrize("change", [lambda t: t.to(torch.int8), lambda t: t.to("meta"), lambda t: t.to(torch.cfloat)])
+def test_a_tensor_of_another_kind_is_listed_and_not_cast(tmp_path, change):
+    torch.save({"weight": change(torch.ones(2, 2)), "bias": torch.ones(2).half()}, tmp_path / "weights.pt")
+    with pytest.raises(jitkit.JitkitError, match=r"Of another kind: weight \([^)]*\)\.\nGive --partial"):
+        jitkit.load_weights(nn.Linear(2, 2), tmp_path / "weights.pt")
+
+
+def test_refused_weights_of_a_wider_model_leave_the_head_as_it_was(tmp_path):
+    narrow, wide = (nn.Sequential(nn.Linear(4, size), nn.ReLU(), nn.Linear(size, size)) for size in (3, 5))
+    jitkit.save(narrow, tmp_path / "narrow.pt", torch.rand(2, 4))
+    jitkit.save(wide, tmp_path / "wide.pt", torch.rand(2, 4))
+    jitkit.load(tmp_path / "wide.pt").save(tmp_path / "wide.safetensors")
+    model = jitkit.load(tmp_path / "narrow.pt")
+    with pytest.raises(jitkit.JitkitError, match="do not fit"):
+        jitkit.load_weights(model, tmp_path / "wide.safetensors")
+    torch.testing.assert_close(dict(model.state_dict()), dict(narrow.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tensor", [torch.eye(2, dtype=torch.complex128), torch.eye(2).to_sparse()])
+def test_a_tensor_that_safetensors_cannot_hold_is_refused(tmp_path, tensor):
+    with pytest.raises(jitkit.JitkitError, match="Cannot write"):
+        jitkit.save(nn.ParameterDict({"weight": tensor}), tmp_path / "weights.safetensors")
+    assert not any(tmp_path.iterdir())

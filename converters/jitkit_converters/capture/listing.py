@@ -17,6 +17,7 @@ from jitkit_converters.capture import modes, nodes
 from jitkit_converters.capture.names import identifiers, unused
 from jitkit_converters.capture.program import Capture, CaptureError, export
 from jitkit_converters.hub import Finding
+from jitkit_converters.weights import tensors_of
 
 aten = torch.ops.aten
 _ASSERTIONS = {"_assert_tensor_metadata", "_assert_scalar", "_assert_async"}
@@ -34,8 +35,7 @@ class Listing:
 
 
 def listing(capture: Capture) -> Listing:
-    state = dict(capture.module.state_dict(keep_vars=True))
-    state = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
+    state = tensors_of(capture.module)
     constants: dict[str, Tensor] = {}
     graph = _Copier(capture, state, constants).copy(capture.program)
     findings: list[Finding] = []

@@ -28,10 +28,6 @@ _IMPORTS = {
 }
 
 
-def weights_path(path: Path) -> Path:
-    return path.with_suffix(".safetensors")
-
-
 def write(capture: Capture, path: Path, metadata: str | None, *, keep_names: bool = True) -> list[Finding]:
     """Without `keep_names`, a name such as `onnx::Conv_12` becomes an identifier."""
     code = listing(capture)
@@ -45,7 +41,7 @@ def write(capture: Capture, path: Path, metadata: str | None, *, keep_names: boo
     body = "\n".join(lines)
     imports = [line for pattern, line in _IMPORTS.items() if re.search(pattern, body)]
     path.write_text("\n".join([_HEADER, "", *imports, "", "", body, ""]), encoding="utf-8")
-    weights.write({key: held.tensor for key, held in stored.items()}, weights_path(path), metadata)
+    weights.write({key: held.tensor for key, held in stored.items()}, weights.beside(path), metadata)
     return list(code.findings)
 
 

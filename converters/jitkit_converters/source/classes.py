@@ -252,7 +252,7 @@ def _wrapped(item: Any, before: str, after: str, indent: int) -> list[str]:
         repeated = f"{parts[0][0]} for _ in range({len(parts)})"
         parts = [[f"*[{repeated}]" if item.callee == "nn.Sequential" else repeated]]
     line = f"{before}{opening}{', '.join(each[0] for each in parts)}{closing}{after}"
-    if all(len(each) == 1 for each in parts) and indent + len(line) <= _WIDTH + 8:
+    if not parts or (all(len(each) == 1 for each in parts) and indent + len(line) <= _WIDTH + 8):
         return [line]
     comma = "" if " for _ in " in parts[0][0][-24:] and len(parts) == 1 else ","
     inner = [f"    {text}" for each in parts for text in (*each[:-1], each[-1] + comma)]
