@@ -2,12 +2,13 @@
 
     python -m tools.benchmark_training ../shared/models [--plot docs/speed.svg] [--only WORD]
 
-Needs a torch that has torch.jit, and torchvision; onnx2torch and onnx2pytorch take part where they are installed.
+Needs Linux, a torch that has torch.jit, and torchvision. onnx2torch and onnx2pytorch take part if installed.
 Each contender is a process of its own, which trains one epoch whenever its turn comes.
 """
 
 import argparse
-import resource
+import math
+import re
 import statistics
 import subprocess
 import sys
@@ -44,7 +45,8 @@ def take_turns():
 
     def turn_over(*_):
         nonlocal started
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        # Not getrusage, whose peak starts at that of the parent process.
+        peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
         print("epoch", time.perf_counter() - started, peak, flush=True)
         if not sys.stdin.readline():
             sys.exit()
@@ -105,10 +107,17 @@ def write_models(work, shared, folder):
     stem, x = str(folder / name), torch.rand(2, *shape)
     torch.jit.save(model, stem + ".pt")
     free = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
-    torch.onnx.export(model, (x,), stem + ".onnx", dynamo=False, do_constant_folding=False, opset_version=14, **free)
-    with torch.jit.optimized_execution(False), FlopCounterMode(display=False) as counter:
+    torch.onnx.export(model, (x,), stem + ".onnx", dynamo=False, do_constant_folding=False, opset_version=13, **free)
+    formulas = {torch.ops.aten.convolution_backward: convolution_backward_operations}
+    with torch.jit.optimized_execution(False), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         model(x).sum().backward()
     return stem, counter.get_total_flops() / 2 * batch * steps
+
+
+def convolution_backward_operations(output, x, weight, *others, **named):
+    """Each gradient costs as much as the forward pass. torch's own formula overlooks groups."""
+    wanted = others[-1]
+    return 2 * math.prod(output) * math.prod(weight[1:]) * sum(wanted[:2])
 
 
 def matmul_rate():
