@@ -60,18 +60,27 @@ def make_sources(folder, name):
                 print(f"{name}: torch cannot make {source}: {str(error).strip()[:100]}")
 
 
-def run(path, inputs):
+def opened(path):
+    """The file in its own runtime."""
     if path.suffix == ".onnx":
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        feed = {given.name: tensor.numpy() for given, tensor in zip(session.get_inputs(), inputs, strict=True)}
-        return torch.from_numpy(session.run(None, feed)[0])
+
+        def forward(*inputs):
+            feed = {given.name: tensor.numpy() for given, tensor in zip(session.get_inputs(), inputs, strict=True)}
+            return tuple(map(torch.from_numpy, session.run(None, feed)))
+
+        return forward
     if path.suffix == ".pt2":
-        return torch.export.load(path).module()(*inputs)
+        return torch.export.load(path).module()
     if path.suffix == ".py":
-        return runpy.run_path(str(path))["load"]()(*inputs)
-    return (torch.jit.load(path) if has_jit() else jitkit.load(path))(*inputs)
+        return runpy.run_path(str(path))["load"]()
+    return torch.jit.load(path) if has_jit() else jitkit.load(path)
+
+
+def run(path, inputs):
+    return tree_leaves(opened(path)(*inputs))[0]
 
 
 def has_jit():
@@ -162,7 +171,7 @@ def mnist(shared):
             x = (pixels if normalize == "unit" else (pixels - 0.1307) / 0.3081).reshape(-1, *shape)
             with tempfile.TemporaryDirectory() as folder, torch.no_grad():
                 paths = [model.save(Path(folder, "model" + suffix), x[:1]).path for suffix in targets_of(name)]
-                scores = {path.suffix: tree_leaves(run(path, (x,)))[0] for path in paths}
+                scores = {path.suffix: run(path, (x,)) for path in paths}
             measured = {suffix: f"{(each.argmax(1) == labels).double().mean():.2%}" for suffix, each in scores.items()}
             print(name, published, measured, flush=True)
 

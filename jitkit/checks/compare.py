@@ -28,7 +28,8 @@ from jitkit.probes import GivenShapes, working_inputs
 from jitkit.progress import Progress
 from jitkit.state import find_state, record_of
 from jitkit.task import Feeding, choose_preprocessing, image_ending
-from jitkit_converters.capture.program import first_line, plain_output
+from jitkit_converters.capture.errors import first_line
+from jitkit_converters.capture.program import plain_output
 from jitkit_converters.errors import JitkitError
 
 _BATCH_SIZES = (1, 2, 5, 8)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,21 +17,22 @@ from torch import Tensor, nn
 
 from jitkit import saving
 from jitkit.conversion import targets
+from jitkit.conversion.coverage import inputs_for_branches
 from jitkit.conversion.proof import Doubts, prove, required_sizes
 from jitkit.conversion.samples import Samples, are_separate, samples_for
 from jitkit.conversion.weights import load_weights as load_weights
 from jitkit.devices import device_of
 from jitkit.isolation import unchanged
-from jitkit.model import listed
 from jitkit.probes import GivenShapes, working_inputs
 from jitkit.saving import Saved
 from jitkit.state import find_state, name_of, record_of, state_of
 from jitkit_converters import formats, weights
 from jitkit_converters.capture.assumptions import doubtful_sizes
-from jitkit_converters.capture.program import Capture, CaptureError, FixedAxisError, capture, first_line
+from jitkit_converters.capture.errors import CaptureError, FixedAxisError, first_line
+from jitkit_converters.capture.program import Capture, capture
 from jitkit_converters.capture.renaming import with_safe_names
 from jitkit_converters.capture.samplewise import capture_samplewise
-from jitkit_converters.errors import JitkitError, UnsupportedError
+from jitkit_converters.errors import JitkitError, UnsupportedError, listed
 from jitkit_converters.hub import Finding
 
 OPSETS = range(11, 24)
@@ -137,17 +138,29 @@ def _convert(
         captured = replace(captured, required=required_sizes(captured, samples))
     if captured.forward is not None:
         doubts += [(axis, _LARGE_BATCH) for axis in samples.batch_axes]
-    findings += _caveats(captured, samples)
+    branching, unreached = inputs_for_branches(captured, samples)
+    findings += _caveats(captured, samples, unreached)
     record, source = _record(module, samples), state.format if state else None
 
     def write(staged: Path) -> list[Finding]:
         with unchanged(module):
             return findings + targets.write(target, captured, staged, record, opset, source)
 
-    return _write_proven(module, file, target, samples, doubts, write)
+    return _write_proven(module, file, target, samples, doubts, write, branching)
 
 
-def _caveats(captured: Capture, samples: Samples) -> Iterator[Finding]:
+def _caveats(captured: Capture, samples: Samples, unreached: int) -> Iterator[Finding]:
+    if unreached:
+        message = (
+            f"The model branches on its input's values. Every branch is kept, but no input was found that takes "
+            f"{unreached} of them, so those were not compared. `jitkit compare --data` runs both files on your own."
+        )
+        yield Finding("branch_unchecked", message)
+    if failures := list(dict.fromkeys(repr(path.failure) for path in captured.paths if path.program is None)):
+        message = (
+            f"The model fails on some values of inputs like {samples}, and so does the new file: {listed(failures)}."
+        )
+        yield Finding("input_checked", message)
     if samples.guessed:
         message = (
             f"The file does not say what it takes, so it was converted for {samples}. --input-shape gives another."
@@ -200,7 +213,13 @@ def _free_batch(module: nn.Module, file: Path, samples: Samples) -> Saved:
 
 
 def _write_proven(
-    module: nn.Module, file: Path, target: str, samples: Samples, doubts: Doubts, write: Callable[[Path], list[Finding]]
+    module: nn.Module,
+    file: Path,
+    target: str,
+    samples: Samples,
+    doubts: Doubts,
+    write: Callable[[Path], list[Finding]],
+    more: Sequence[Any] = (),
 ) -> Saved:
     with saving.staged(file) as staged:
         findings = write(staged)
@@ -209,7 +228,7 @@ def _write_proven(
         except Exception as error:  # Each runtime has its own errors.
             raise CaptureError(f"the result does not load: {first_line(error)}") from error
         with torch.random.fork_rng([]):
-            gap, caveats = prove(module, converted, samples, doubts)
+            gap, caveats = prove(module, converted, samples, doubts, more)
         del converted  # Windows renames no file that a runtime holds open.
     return Saved(file, target, targets.RUNTIMES[target], gap, (*findings, *caveats))
 

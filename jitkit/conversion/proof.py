@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,8 @@ from jitkit.conversion.samples import Samples, run
 from jitkit.difference import difference
 from jitkit.isolation import evaluating
 from jitkit.state import find_state
-from jitkit_converters.capture.program import Capture, CaptureError, first_line, plain_output
+from jitkit_converters.capture.errors import CaptureError, first_line
+from jitkit_converters.capture.program import Capture, plain_output
 from jitkit_converters.hub import Finding
 
 TOLERANCE = 1e-3
@@ -42,12 +43,17 @@ def tolerance_of(module: nn.Module) -> float:
 
 
 def prove(
-    module: nn.Module, converted: Callable[..., Any], samples: Samples, doubts: Doubts
+    module: nn.Module, converted: Callable[..., Any], samples: Samples, doubts: Doubts, more: Sequence[Any] = ()
 ) -> tuple[float, list[Finding]]:
-    """The largest difference. Both run the same inputs in the same order, so that state between calls shows."""
+    """The largest difference. Both run the same inputs in the same order, so that state between calls shows.
+
+    `more` are inputs that take the model's other branches.
+    """
     cheap = [each for each in doubts if _elements(samples, *each) <= _MOST_ELEMENTS][:_MOST_DOUBTS]
     with evaluating(module):
         trials = list(_trials(module, samples, cheap))
+        for inputs in more:
+            trials += _trials(module, replace(samples, inputs=inputs), cheap, drawn=False)
     largest, tolerance = 0.0, tolerance_of(module)
     for trial in trials:
         shapes = ", ".join(str(list(x.shape) if isinstance(x, Tensor) else x) for x in tree_leaves(trial.inputs))
@@ -101,7 +107,8 @@ def _differs_at(captured: Capture, samples: Samples, axes: tuple[tuple[int, int]
     return not difference(_present(actual), _present(expected)).within(tolerance_of(captured.module))
 
 
-def _trials(module: nn.Module, samples: Samples, doubts: Doubts) -> Iterator[Trial]:
+def _trials(module: nn.Module, samples: Samples, doubts: Doubts, drawn: bool = True) -> Iterator[Trial]:
+    """Without `drawn`, the samples' own values are repeated, which tends to keep the branches that they take."""
     yield Trial(samples.inputs, _copied(run(module, samples.inputs)))
     plans: list[tuple[Samples, dict[str, int], str | None]] = [(samples, samples.sizes(n), None) for n in _BATCH_SIZES]
     if samples.other_axes:
@@ -113,7 +120,7 @@ def _trials(module: nn.Module, samples: Samples, doubts: Doubts) -> Iterator[Tri
         else:
             plans.append((_with_value(samples, axis, size), samples.sizes(2), f"the input value {size}"))
     for seed, (source, sizes, doubt) in enumerate(plans):
-        for inputs in (source.make(sizes, seed), source.make(sizes, None)):
+        for inputs in (source.make(sizes, seed if drawn else None), source.make(sizes, None)):
             try:
                 expected = _copied(run(module, inputs))
             except Exception:  # What the model itself refuses, the new file need not take.

@@ -16,7 +16,8 @@ from jitkit.difference import difference
 from jitkit.isolation import evaluating
 from jitkit.probes import GivenShapes, input_specs, make_inputs, working_inputs
 from jitkit.state import find_state, name_of
-from jitkit_converters.capture.program import Example, first_line
+from jitkit_converters.capture.errors import first_line
+from jitkit_converters.capture.program import Example
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.hub import Axis
 

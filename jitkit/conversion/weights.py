@@ -13,13 +13,12 @@ from torch import Tensor, nn
 
 from jitkit.adapt.head import replace_head
 from jitkit.graph.scores import find_ending
-from jitkit.model import listed
 from jitkit.probes import working_inputs
 from jitkit.record import Record
 from jitkit.state import find_state, name_of
 from jitkit_converters import detection, formats, weights
 from jitkit_converters.capture.names import identifier
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 from jitkit_converters.hub import Finding
 
 _WRAPPERS = ("module.", "_orig_mod.")  # What DataParallel and torch.compile put before each name.

@@ -81,8 +81,8 @@ def test_compare_sees_a_difference_that_only_negative_inputs_show(tmp_path):
 
 
 def test_a_target_is_refused_before_training_and_leaves_nothing(tmp_path):
-    module = Function(lambda self, x: x * 2 if x.sum() > 0 else x)
-    with pytest.raises(jitkit.JitkitError, match="control flow"):
+    module = Function(lambda self, x: x * float(x.sum()))
+    with pytest.raises(jitkit.JitkitError, match="Python number"):
         check_target(module, tmp_path / "tuned.pt", torch.rand(2, 4))
     check_target(nn.Linear(4, 2), tmp_path / "tuned.pt", torch.rand(2, 4))
     assert not any(tmp_path.iterdir())

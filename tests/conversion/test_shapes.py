@@ -66,7 +66,6 @@ def accumulate(self, x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda self, x: x * 2 if x.sum() > 0 else x, "depend on the values of its input"),
         (lambda self, x: x * 2 if x.shape[0] > 40 else x, "another path at the size 41"),
         (lambda self, x: x * 2 if x.shape[0] == 1 else x, "differs from it"),
         (count_calls, "keeps state between calls"),

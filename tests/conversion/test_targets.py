@@ -99,6 +99,13 @@ def test_tied_weights_stay_one_parameter(tmp_path, suffix):
     assert converted.head.weight is converted.table.weight
 
 
+def test_dropout_in_place_is_a_dropout_node_that_is_off(tmp_path):
+    module, x = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5, inplace=True), nn.Linear(8, 2)).eval(), torch.rand(7, 4)
+    jitkit.save(module, tmp_path / "model.onnx", x[:1])
+    assert [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node] == ["Gemm", "Dropout", "Gemm"]
+    assert_same(opened(tmp_path / "model.onnx")(x), module(x))
+
+
 def test_an_old_opset_gets_what_it_can_express(tmp_path):
     layers = [nn.Upsample(scale_factor=2), nn.LayerNorm(8), nn.Hardswish(), nn.Softmax(1), nn.Dropout()]
     module = nn.Sequential(nn.Conv2d(1, 3, 1), *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()

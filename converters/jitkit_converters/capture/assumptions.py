@@ -9,16 +9,23 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
-from jitkit_converters.capture.program import Capture
+from jitkit_converters.capture.program import Capture, Example, input_values
 
 _USUAL_SIZES = (*range(1, 10), *(2**power for power in range(4, 17)))
 
 
 def doubtful_sizes(capture: Capture) -> list[tuple[str | int, int]]:
     """For each assumption, a size that breaks it, with the name of the axis or the position of the integer input."""
+    programs = [capture.program, *(path.program for path in capture.paths if path.program is not None)]
+    found = dict.fromkeys(doubt for program in programs for doubt in _doubts(program, capture.example))
+    return sorted(found, key=lambda each: each[1])
+
+
+def _doubts(program: ExportedProgram, example: Example) -> list[tuple[str | int, int]]:
     symbols: dict[Any, tuple[str | int, Any]] = {}
-    for position, (value, free) in enumerate(zip(capture.input_values(), capture.example.free, strict=True)):
+    for position, (value, free) in enumerate(zip(input_values(program, example), example.free, strict=True)):
         sizes = (
             {position: value} if isinstance(value, torch.SymInt) else {name: value.shape[i] for i, name in free.items()}
         )
@@ -29,7 +36,7 @@ def doubtful_sizes(capture: Capture) -> list[tuple[str | int, int]]:
         for assumption in {node.shape_env.replace(guard.expr) for guard in node.shape_env.guards}:
             if symbol in assumption.free_symbols:
                 found |= {(name, size): None for size in _breaking(assumption, symbol, hints, isinstance(name, int))}
-    return sorted(found, key=lambda each: each[1])
+    return list(found)
 
 
 def _breaking(assumption: Any, symbol: Any, hints: dict[Any, Any], signed: bool) -> list[int]:

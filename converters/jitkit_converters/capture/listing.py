@@ -14,14 +14,13 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
 from jitkit_converters.capture import modes, nodes
+from jitkit_converters.capture.errors import CaptureError
 from jitkit_converters.capture.names import identifiers, unused
-from jitkit_converters.capture.program import Capture, CaptureError, export
+from jitkit_converters.capture.program import Capture, export
 from jitkit_converters.hub import Finding
 from jitkit_converters.weights import tensors_of
 
 aten = torch.ops.aten
-_ASSERTIONS = {"_assert_tensor_metadata", "_assert_scalar", "_assert_async"}
-_ASSERTIONS |= {"sym_constrain_range", "sym_constrain_range_for_size"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def listing(capture: Capture) -> Listing:
             graph, findings = modes.merge(graph, _Copier(capture, state, constants).copy(in_training))
     except CaptureError as error:
         modes.follow_flags(graph)
-        message = f"Only dropout and BatchNorm follow train() in the new file, because in training mode {error}"
+        message = f"At most dropout and BatchNorm follow train() in the new file, because in training mode {error}"
         findings.append(Finding("training_code_lost", message))
     nodes.remove_unused(graph)
     used = {node.target for node in graph.find_nodes(op="get_attr")}
@@ -122,11 +121,12 @@ class _Copier:
                 args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
                 meta = {"val": nodes.value(node), "conditions": conditions, "frames": self._frames(node) or frames}
                 if conditions:
-                    meta["frames"] = frames
-                copies[node] = self._call(node.target, args, dict(kwargs), meta)
+                    meta["frames"] = _within(frames, meta["frames"], conditions[-1][1])
+                is_formal = node.meta.get("custom") == nodes.FORMALITY
+                copies[node] = args[0] if is_formal else self._call(node.target, args, dict(kwargs), meta)
         return map_arg(source.graph.output_node().args[0], copies.__getitem__)
 
-    def _frames(self, node: Node) -> tuple[tuple[str, str], ...]:
+    def _frames(self, node: Node) -> nodes.Frames:
         found: list[tuple[str, str]] = []
         for key, (name, _) in node.meta.get("nn_module_stack", {}).items():
             if name and name in self._modules and (not found or name.startswith(found[-1][1] + ".")):
@@ -141,8 +141,10 @@ class _Copier:
         if not isinstance(target, OpOverload):
             return self._add(target, args, kwargs, meta)
         kwargs = nodes.by_keyword(target, args, kwargs)
-        if target._opname in _ASSERTIONS:
+        if target._opname in nodes.BOOKKEEPING:
             return None
+        if target._opname == "_assert_async":
+            return self._add(nodes.require, (args[0], kwargs.get("assert_msg", "A check failed.")), {}, meta)
         if _changes_nothing(target, kwargs):
             return kwargs["self"]
         if target is aten._native_batch_norm_legit_no_training.default:
@@ -182,6 +184,14 @@ class _Copier:
         node = self._graph.call_function(target, tuple(args), kwargs)
         node.meta.update(meta)
         return node
+
+
+def _within(outer: nodes.Frames, own: nodes.Frames, side: bool) -> nodes.Frames:
+    """A call that goes on inside a branch, but does not hold all of it, becomes a call of its own there."""
+    names = [name for _, name in outer]
+    if [name for _, name in own[: len(outer)]] != names:
+        return outer
+    return (*outer, *((f"{key} if {side}", name) for key, name in own[len(outer) :]))
 
 
 def _changes_nothing(op: OpOverload, arguments: dict[str, Any]) -> bool:

@@ -27,15 +27,34 @@ def follow_flags(graph: Graph) -> None:
 def merge(evaluating: Graph, training: Graph) -> tuple[Graph, list[Finding]]:
     results, in_training = evaluating.output_node().args[0], training.output_node().args[0]
     if pytree.tree_structure(results) == pytree.tree_structure(in_training):
-        return _Merger().merge(evaluating, training), []
+        return _merged(evaluating, training), []
     if isinstance(results, Node):
         training.output_node().args = (pytree.tree_leaves(in_training)[0],)
         nodes.remove_unused(training)
-        evaluating = _Merger().merge(evaluating, training)
+        evaluating = _merged(evaluating, training)
     else:
         follow_flags(evaluating)
     message = "The model returns other outputs in training mode. The new file always returns those of eval mode."
     return evaluating, [Finding("training_code_lost", message)]
+
+
+def _merged(evaluating: Graph, training: Graph) -> Graph:
+    graph = _Merger().merge(evaluating, training)
+    if any(map(nodes.conditions, (*evaluating.nodes, *training.nodes))) and not all(map(_is_defined, graph.nodes)):
+        # The modes differ across a branch on values, so each keeps all of its own code.
+        return _Merger().merge(evaluating, training, share=False)
+    return graph
+
+
+def _is_defined(node: Node) -> bool:
+    """Whether all that `node` reads has been computed wherever it runs."""
+    holding = set(nodes.conditions(node))
+    reads: list[tuple[Any, set[Any]]] = [(each, holding) for each in node.all_input_nodes]
+    if node.target is nodes.choose:
+        test, *sides = node.args
+        reads = [(test, holding), *((side, holding | {(test, index == 0)}) for index, side in enumerate(sides))]
+    reads += [(test, holding) for test, _ in holding]
+    return all(set(nodes.conditions(each)) <= known for each, known in reads if isinstance(each, Node))
 
 
 def _fold_dropout(choice: Node) -> None:
@@ -47,7 +66,12 @@ def _fold_dropout(choice: Node) -> None:
 
 def _key(node: Node) -> tuple[Any, ...]:
     stored = tuple(each.target for each in node.all_input_nodes if each.op != "call_function")
-    return node.target, tuple(name for _, name in nodes.frames(node)), stored, len(nodes.conditions(node))
+    return (
+        node.target,
+        tuple(name for _, name in nodes.frames(node)),
+        stored,
+        tuple(truth for _, truth in nodes.conditions(node)),
+    )
 
 
 class _Merger:
@@ -59,7 +83,7 @@ class _Merger:
         self._position: dict[Node, int] = {}
         self._branch_end: dict[Node, Node] = {}
 
-    def merge(self, evaluating: Graph, training: Graph) -> Graph:
+    def merge(self, evaluating: Graph, training: Graph, share: bool = True) -> Graph:
         shared: dict[tuple[str, Any], Node] = {}
         for node in (*evaluating.nodes, *training.nodes):
             if node.op in ("placeholder", "get_attr"):
@@ -69,8 +93,9 @@ class _Merger:
         ours, theirs = ([node for node in each.nodes if node.op == "call_function"] for each in (evaluating, training))
         keys = [_key(node) for node in ours], [_key(node) for node in theirs]
         # Matching is quadratic in a long graph of few operators, and most graphs need none.
-        same = [("equal", 0, len(ours), 0, len(ours))]
-        for tag, a, b, c, d in same if keys[0] == keys[1] else SequenceMatcher(None, *keys, False).get_opcodes():
+        whole = [("equal" if share else "replace", 0, len(ours), 0, len(theirs))]
+        is_plain = keys[0] == keys[1] or not share
+        for tag, a, b, c, d in whole if is_plain else SequenceMatcher(None, *keys, False).get_opcodes():
             if tag == "equal":
                 for pair in zip(ours[a:b], theirs[c:d], strict=True):
                     self._in_both(*pair)
@@ -83,6 +108,9 @@ class _Merger:
 
     def _in_both(self, evaluating: Node, training: Node) -> None:
         meta = self._meta(evaluating)
+        if meta["conditions"] != self._meta(training)["conditions"]:
+            self._in_one([training], [evaluating])
+            return
         args, kwargs = self._either((evaluating.args, evaluating.kwargs), (training.args, training.kwargs), meta)
         self._copies[evaluating] = self._copies[training] = self._add(evaluating.target, args, kwargs, meta)
 

@@ -7,16 +7,24 @@ the flag `training`. A branch is not nested: each of its nodes carries its condi
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
+from torch.fx import traceback as fx_traceback
 
 Conditions = tuple[tuple[Node, bool], ...]
+Frames = tuple[tuple[str, str], ...]
 TRAINING = "training"
 END = 2**62
 """A slice that ends here or later has no end."""
+BOOKKEEPING = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size"}
+"""The operators in which the exporter notes what it assumed."""
+FORMALITY = {"jitkit": "formality"}
+"""Marks a node that passes its argument on, in the form that `cond` demands."""
 
 
 def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
@@ -27,12 +35,22 @@ def require_size(tensor: Any, axis: int, size: int) -> None:
     assert tensor.shape[axis] == size
 
 
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def noted(**meta: Any) -> AbstractContextManager[Any]:
+    """Gives the nodes that are traced within it this metadata."""
+    return patch.object(fx_traceback, "current_meta", {key: each for key, each in meta.items() if each is not None})
+
+
 def conditions(node: Node) -> Conditions:
     """The values that must be true or false for `node` to run, outermost first."""
     return tuple(node.meta.get("conditions", ()))
 
 
-def frames(node: Node) -> tuple[tuple[str, str], ...]:
+def frames(node: Node) -> Frames:
     """The submodule calls within which `node` runs, outermost first: a key for the call, and the module's name."""
     return tuple(node.meta.get("frames", ()))
 
@@ -54,7 +72,9 @@ def operator_name(node: Any) -> str:
 
 def mutates(node: Node) -> bool:
     """Whether the node matters apart from its result."""
-    return node.target is require_size or (isinstance(node.target, OpOverload) and node.target._schema.is_mutable)
+    return node.target in (require, require_size) or (
+        isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    )
 
 
 def by_keyword(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

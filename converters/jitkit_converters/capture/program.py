@@ -6,7 +6,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,26 +16,11 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
+from jitkit_converters.capture.branches import joined
+from jitkit_converters.capture.errors import CaptureError, DependsOnValuesError, FixedAxisError, causes, first_line
 from jitkit_converters.capture.names import identifiers
+from jitkit_converters.capture.paths import CodePath, Forward, all_paths
 from jitkit_converters.capture.recurrent import any_sequence_length
-from jitkit_converters.errors import JitkitError
-
-Forward = Callable[..., Any]
-
-
-class CaptureError(JitkitError):
-    """The module cannot be written as a graph. The message is the cause alone: the caller knows the files."""
-
-
-class FixedAxisError(CaptureError):
-    """The code works for one size only of an axis that was to be free."""
-
-    def __init__(self, axis: str, size: int) -> None:
-        super().__init__(
-            f"its code loops or branches over the size of the axis '{axis}', so a graph of it holds only for {size}. "
-            "Give that axis a number in --input-shape, or keep the model in its own format."
-        )
-        self.axis = axis
 
 
 @dataclass(frozen=True)
@@ -61,38 +46,54 @@ class Capture:
     """What was captured in place of the module's own code."""
     required: tuple[tuple[int, int], ...] = ()
     """The leaves and axes of the input at whose other sizes the graph would run, and be wrong."""
+    paths: tuple[CodePath, ...] = ()
+    """What `program` was joined from, if the module branches on its input's values."""
 
     def run(self, inputs: tuple[Any, ...]) -> Any:
         """The graph's outputs in a row, with no check of the inputs' shapes."""
         results = self.program.graph_module(*stored_tensors(self.module, self.program), *pytree.tree_leaves(inputs))
         return results[len(results) - self.program.call_spec.out_spec.num_leaves :]
 
-    def input_values(self) -> list[Any]:
-        """Each leaf of the inputs as the graph sees it, with symbols for free sizes."""
-        placeholders = self.program.graph.find_nodes(op="placeholder")
-        return [node.meta.get("val") for node in placeholders[len(placeholders) - len(self.example.free) :]]
-
     def axis_names(self) -> dict[str, str]:
         """The example's name for each symbol."""
-        pairs = zip(self.input_values(), self.example.free, strict=True)
+        pairs = zip(input_values(self.program, self.example), self.example.free, strict=True)
         return {str(value.shape[axis]): name for value, free in pairs for axis, name in free.items()}
 
 
 def capture(module: nn.Module, example: Example, forward: Forward | None = None) -> Capture:
-    result = Capture(module, example, export(module, example, training=False, forward=forward), forward)
-    for value, given, free in zip(result.input_values(), pytree.tree_leaves(example.inputs), example.free, strict=True):
-        for axis, name in free.items():
-            if _is_fixed(value.shape[axis]):
-                raise FixedAxisError(name, given.shape[axis])
-        if not isinstance(given, Tensor) and given is not None and _is_fixed(value):
-            raise CaptureError(
-                f"a graph of it would hold only for the input value {given!r}. Inputs that are floats, bools or "
-                "strings, and integers that choose a branch, cannot be converted: keep the model in its own format."
-            )
-    return result
+    program, paths = _whole(module, example, False, forward)
+    return Capture(module, example, program, forward, paths=tuple(paths))
 
 
-def export(module: nn.Module, example: Example, *, training: bool, forward: Forward | None = None) -> ExportedProgram:
+def export(module: nn.Module, example: Example, *, training: bool) -> ExportedProgram:
+    return _whole(module, example, training, None)[0]
+
+
+def _whole(
+    module: nn.Module, example: Example, training: bool, forward: Forward | None
+) -> tuple[ExportedProgram, list[CodePath]]:
+    """The program, and the paths that it was joined from if the code branches on its input's values."""
+    own = vars(module).get("forward")
+    forward = forward or (type(module).forward if own is None else lambda _, *inputs: own(*inputs))
+
+    def trace(function: Forward) -> ExportedProgram:
+        program = _traced(module, example, training, function)
+        _require_free(program, example)
+        return program
+
+    def run(function: Forward) -> Any:
+        with in_mode(module, training), torch.no_grad():
+            return function(module, *pytree.tree_map_only(Tensor, Tensor.clone, example.inputs))
+
+    try:
+        return trace(forward), []
+    except DependsOnValuesError:
+        paths = all_paths(trace, forward, run)
+    with quiet():
+        return trace(joined(paths, training)), paths
+
+
+def _traced(module: nn.Module, example: Example, training: bool, forward: Forward) -> ExportedProgram:
     leaves, structure = pytree.tree_flatten(example.inputs)
     keys = (
         str(getattr(step, "key", "")) for path, _ in pytree.tree_flatten_with_path(example.inputs)[0] for step in path
@@ -111,11 +112,27 @@ def export(module: nn.Module, example: Example, *, training: bool, forward: Forw
             return program.run_decompositions({}) if is_mapped else program
     except Exception as error:  # The model's own code runs here, and may raise anything.
         if any(isinstance(cause, GuardOnDataDependentSymNode) for cause in causes(error)):
-            raise CaptureError(
-                "its control flow or its shapes depend on the values of its input, and a graph would keep only one "
-                "case. Keep the model in its own format; in a module of your own, write the branch with torch.cond."
-            ) from error
+            raise DependsOnValuesError from error
         raise CaptureError(f"torch.export cannot capture it: {first_line(error)}") from error
+
+
+def _require_free(program: ExportedProgram, example: Example) -> None:
+    leaves = pytree.tree_leaves(example.inputs)
+    for value, given, free in zip(input_values(program, example), leaves, example.free, strict=True):
+        for axis, name in free.items():
+            if _is_fixed(value.shape[axis]):
+                raise FixedAxisError(name, given.shape[axis])
+        if not isinstance(given, Tensor) and given is not None and _is_fixed(value):
+            raise CaptureError(
+                f"a graph of it would hold only for the input value {given!r}. Inputs that are floats, bools or "
+                "strings, and integers that choose a branch, cannot be converted: keep the model in its own format."
+            )
+
+
+def input_values(program: ExportedProgram, example: Example) -> list[Any]:
+    """Each leaf of the inputs as the graph sees it, with symbols for free sizes."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return [node.meta.get("val") for node in placeholders[len(placeholders) - len(example.free) :]]
 
 
 def stored_tensors(module: nn.Module, program: ExportedProgram) -> list[Any]:
@@ -125,18 +142,9 @@ def stored_tensors(module: nn.Module, program: ExportedProgram) -> list[Any]:
     return [held[spec.target] for spec in program.graph_signature.input_specs if spec.target is not None]
 
 
-def causes(error: BaseException) -> list[BaseException]:
-    """`error`, and each that it was raised from."""
-    return [error, *(causes(error.__cause__) if error.__cause__ else ())]
-
-
 def is_harmless(name: str) -> bool:
     """Whether `name` stays inside quotes that it is pasted between."""
     return name.isprintable() and not any(mark in name for mark in "\"'\\")
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:400]
 
 
 def plain_output(value: Any) -> Any:
@@ -182,14 +190,13 @@ def _dynamism(leaf: Any, free: Mapping[int, str]) -> Any:
     return Dim.AUTO if type(leaf) is int else None
 
 
-def _fronted(module: nn.Module, names: tuple[str, ...], forward: Forward | None) -> nn.Module:
+def _fronted(module: nn.Module, names: tuple[str, ...], forward: Forward) -> nn.Module:
     """A shallow copy of `module` whose `forward` names its inputs and returns plain containers."""
     front = object.__new__(type(module))
     vars(front).update(vars(module))
-    own = vars(front).pop("forward", None)
-    inner = forward or (type(module).forward if own is None else lambda _, *inputs: own(*inputs))
+    vars(front).pop("forward", None)
     parameters = ", ".join(identifiers(names))
-    scope: dict[str, Any] = {"_run": lambda self, *inputs: plain_output(inner(self, *inputs))}
+    scope: dict[str, Any] = {"_run": lambda self, *inputs: plain_output(forward(self, *inputs))}
     exec(f"def forward(self, {parameters}): return _run(self, {parameters})", scope)
     front.__class__ = type(type(module).__name__, (type(module),), {"forward": scope["forward"]})
     return front

@@ -5,19 +5,25 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Interpreter
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter
 from torch.utils import _pytree as pytree
 
+from jitkit_converters.capture.errors import CaptureError, FixedAxisError
 from jitkit_converters.capture.nodes import by_keyword
 from jitkit_converters.capture.program import Capture, Example, capture, export, in_mode, quiet, stored_tensors
 from jitkit_converters.capture.recurrent import RECURRENT
 
-_WITHOUT_BATCHING_RULE = (*RECURRENT, torch.ops.aten.scaled_dot_product_attention.default)
+aten = torch.ops.aten
+_ATTENTION = (aten.scaled_dot_product_attention.default, aten._scaled_dot_product_flash_attention_for_cpu.default)
+_WITHOUT_BATCHING_RULE = (*RECURRENT, *_ATTENTION)
 _ON_LAST_AXES = ("linear", "layer_norm", "rms_norm", "constant_pad_nd")
 _ALONG_AXES = ("cat", "stack", "roll", "split", "split_with_sizes", "chunk", "unbind", "squeeze", "slice", "select")
 _ON_ROWS = re.compile(
@@ -33,14 +39,11 @@ def capture_samplewise(module: nn.Module, example: Example, batch_axes: Collecti
     first = [leaf if axis is None else leaf.narrow(axis, 0, 1) for leaf, axis in zip(leaves, axes, strict=True)]
     others = tuple({axis: name for axis, name in free.items() if name not in batch_axes} for free in example.free)
     single = replace(example, inputs=structure.unflatten(first), free=others)
-    with quiet():
-        table = torch.export.default_decompositions()
-        program = export(module, single, training=False)
-        program = program.run_decompositions({op: table[op] for op in _WITHOUT_BATCHING_RULE if op in table})
+    whole = export(module, single, training=False)
     with in_mode(module, False), torch.no_grad():
         output_axes = list(map(_grown_axis, *(pytree.tree_leaves(module(*each.inputs)) for each in (single, example))))
 
-    def forward(self: nn.Module, *inputs: Any) -> Any:
+    def forward(program: ExportedProgram, self: nn.Module, *inputs: Any) -> Any:
         stored = stored_tensors(self, program)
         samples = [
             leaf if axis is None else _Stack(leaf.unsqueeze(axis + 1).movedim(axis, 0))
@@ -50,7 +53,16 @@ def capture_samplewise(module: nn.Module, example: Example, batch_axes: Collecti
         results = list(map(_joined, outputs[-len(output_axes) :], output_axes))
         return program.call_spec.out_spec.unflatten(results)
 
-    return capture(module, example, forward)
+    with quiet():
+        table = torch.export.default_decompositions()
+        # An operator without a batching rule runs in a loop, which fixes the batch size. Its parts may have one.
+        for chosen in ({op: table[op] for op in _WITHOUT_BATCHING_RULE if op in table}, table):
+            with suppress(FixedAxisError):
+                return capture(module, example, partial(forward, whole.run_decompositions(chosen)))
+    raise CaptureError(
+        "it runs only sample by sample, with an operator that cannot be mapped over a batch. "
+        "Keep the model in its own format."
+    )
 
 
 @dataclass(frozen=True)
@@ -69,8 +81,12 @@ class _Mapper(Interpreter):
         name = getattr(target, "_opname", "")
         if not stacked or target is operator.getitem:
             return target(*args, **kwargs)
+        if name == "_assert_async":
+            return target(args[0].tensor.all(), *args[1:])
         if name.startswith("_assert"):
             return None
+        if target is torch.ops.higher_order.cond:
+            return _both_sides(*args)
         if name in _ALONG_AXES and (shifted := _shifted(by_keyword(target, args, kwargs), leaves[stacked[0]].tensor)):
             return pytree.tree_map_only(Tensor, _Stack, target(*shifted))
         if stacked == [0] and isinstance(args[0], _Stack):
@@ -84,6 +100,24 @@ class _Mapper(Interpreter):
             return target(*own_args, **own_kwargs)
 
         return pytree.tree_map_only(Tensor, _Stack, torch.vmap(one)(*(leaves[index].tensor for index in stacked)))
+
+
+def _both_sides(condition: Any, if_true: GraphModule, if_false: GraphModule, operands: Any) -> list[_Stack]:
+    """Each sample decides for itself, so both sides run, and each sample takes the results of its own."""
+    if any(node.target is aten._assert_async.msg for side in (if_true, if_false) for node in side.graph.nodes):
+        raise CaptureError("one of its branches checks the input.")
+    size = next(each.tensor.shape[0] for each in (condition, *operands) if isinstance(each, _Stack))
+
+    def stacked(item: Any) -> Tensor:
+        return item.tensor if isinstance(item, _Stack) else item.expand(size, *item.shape)
+
+    sides = [map(stacked, _Mapper(side, garbage_collect_values=False).run(*operands)) for side in (if_true, if_false)]
+    results = []
+    for a, b in zip(*sides, strict=True):
+        if a.shape != b.shape:
+            raise CaptureError("its branches give tensors of different shapes.")
+        results.append(_Stack(torch.where(stacked(condition).reshape(size, *[1] * (a.dim() - 1)), a, b)))
+    return results
 
 
 def _shifted(arguments: dict[str, Any], stack: Tensor) -> list[Any] | None:

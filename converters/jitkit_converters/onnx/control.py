@@ -40,7 +40,7 @@ def checked(node: Node) -> Node:
     attributes = dict(node.attributes)
     if "declared" in takes.keywords:
         attributes["declared"] = node.bodies["body"].declared_outputs
-    return replace(node, step=step, attributes=attributes, step_static=() if step is scan else (0,))
+    return replace(node, step=step, attributes=attributes, step_static=() if step in (scan, branch) else (0,))
 
 
 def arguments_of(node: Node) -> list[tuple[str, str]]:
@@ -83,7 +83,7 @@ def loop(
     rounds: Any, condition: Any, *state: Any, body: Body, declared: Sequence[ValueSpec], device: torch.device
 ) -> tuple[Any, ...]:
     endless = condition is None
-    going = torch.ones((), dtype=torch.bool, device=device) if endless else torch.as_tensor(condition, device=device)
+    going = torch.as_tensor(True if endless else condition, device=device)
     collected: list[list[Tensor]] = [[] for _ in declared[1 + len(state) :]]
     for index in itertools.count() if rounds is None else range(only(rounds)):
         # Given only a count, the specification ignores the body's condition; onnxruntime obeys it, as done here.

@@ -22,7 +22,7 @@ MAX_LENGTH = 64
 _TYPES = {TensorProto.INT64: torch.int64, TensorProto.INT32: torch.int32}
 
 Size = Any
-"""An int, a symbolic int or a bool, or a list of those."""
+"""An int, a symbolic int or a bool, a list of those, or a list of such lists."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,19 @@ def same(sizes: Size) -> Size:
 
 
 def repeated(sizes: Size, *, value: int) -> Size:
-    return [value] * sizes[0]
+    return [value] * single(sizes)
+
+
+def in_pairs(sizes: Size) -> Size:
+    return [list(pair) for pair in zip(sizes[::2], sizes[1::2], strict=True)]
+
+
+def transposed(rows: Size) -> Size:
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def flattened(rows: Size) -> Size:
+    return join(*rows)
 
 
 def positions(start: Size, limit: Size, delta: Size, *, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -140,11 +152,34 @@ def with_python_sizes(graph: Graph, constants: Mapping[str, Tensor]) -> tuple[Gr
             return [node]
         rewritten, kind = found
         sizes[node.outputs[0]] = kinds[node.outputs[0]] = kind
-        if rewritten.step is length:
+        if _is_length(rewritten, lengths, constants):
             lengths.add(node.outputs[0])
         return [rewritten]
 
     return graph.rewrite(rule), sizes
+
+
+def _is_length(node: Node, lengths: set[str], constants: Mapping[str, Tensor]) -> bool:
+    """Whether the result counts the entries of a list, so that a list of that length stays short."""
+    if node.step is length:
+        return True
+    return node.op_type in ("Gather", "Sub", "Unsqueeze", "Reshape", "Cast", "Identity") and all(
+        name in lengths or (name in constants and bool(constants[name].double().abs().le(MAX_LENGTH).all()))
+        for name in node.inputs
+    )
+
+
+def _table_step(node: Node, constants: Mapping[str, Tensor]) -> tuple[Callable[..., Size], int] | None:
+    """torch's legacy exporter reorders the amounts of a Pad as a table of pairs. This gives a step and its rank."""
+    given = [constants[name].tolist() if name in constants else None for name in node.inputs]
+    match node.op_type, given:
+        case "Slice", [_, [int()], [int()], [0], [int()]]:
+            return cut, 2
+        case "Transpose", _ if node.attributes.get("perm", [1, 0]) == [1, 0]:
+            return transposed, 2
+        case "Reshape", [_, [-1]]:
+            return flattened, 1
+    return None
 
 
 def _step(
@@ -163,6 +198,9 @@ def _step(
         return using(count, Kind(0))
     if first is None or not all(item in kinds for item in node.inputs if item):
         return None
+    if any(kinds[item].rank == 2 for item in node.inputs if item):
+        table = _table_step(node, constants)
+        return table and using(table[0], replace(first, rank=table[1]), None if table[0] is cut else 1)
     second = constants[node.inputs[1]].tolist() if node.input(1) in constants else None
     axes = given.get("axes", second)
     match name, first.rank:
@@ -184,12 +222,14 @@ def _step(
             return using(single, replace(first, rank=0), 1)
         case "Reshape", _ if second in ([-1], [1]):
             return using(join, replace(first, rank=1), 1)
+        case "Reshape", 1 if second == [-1, 2]:
+            return using(in_pairs, replace(first, rank=2), 1)
         case "Reshape", _ if second == []:
             return using(single, replace(first, rank=0), 1)
         case "ReduceProd", 1 if not given.get("noop_with_empty_axes"):
             keep = given.get("keepdims", 1)
             return using(listed_product if keep else product, replace(first, rank=keep), 1)
-        case "ConstantOfShape", 1 if (
+        case "ConstantOfShape", _ if (
             node.inputs[0] in lengths and getattr(given.get("value"), "dtype", 0) == torch.int64
         ):
             return using(repeated, Kind(1), value=given["value"].item())

@@ -8,18 +8,24 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_map_only
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from jitkit_converters.capture.program import Capture, CaptureError, first_line, quiet
 from jitkit_converters.hub import Finding
 
+_SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
 
 def write(capture: Capture, path: Path, metadata: str | None) -> list[Finding]:
     program = copy.copy(capture.program)
+    symbols: set[object] = set()
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            values = tree_leaves(node.meta.get("val"))
+            symbols.update(free_symbols([value for value in values if isinstance(value, _SYMBOLIC)]))
             for key in ("stack_trace", "from_node"):  # These hold paths of this machine.
                 node.meta.pop(key, None)
     # The tracer's own assumptions about sizes, such as a batch above one, would make the loader refuse good input.
@@ -29,6 +35,7 @@ def write(capture: Capture, path: Path, metadata: str | None) -> list[Finding]:
     program._range_constraints = {
         symbol: ValueRanges(min(bounds.lower, 2), int_oo) if str(symbol) in free else bounds
         for symbol, bounds in program.range_constraints.items()
+        if symbol in symbols  # The loader warns of any other.
     }
     # The caller's example may be private data; the loader needs only its shapes.
     program.example_inputs = tree_map_only(Tensor, torch.zeros_like, program.example_inputs)

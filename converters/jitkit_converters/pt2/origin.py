@@ -172,7 +172,8 @@ class ProgramOrigin:
 
     def _export_again(self, module: nn.Module, path: Path, metadata: str | None) -> list[Finding]:
         """A program records the shape of each value, so one with a new head is captured afresh."""
-        from jitkit_converters.capture.program import CaptureError, Example, capture
+        from jitkit_converters.capture.errors import CaptureError
+        from jitkit_converters.capture.program import Example, capture
         from jitkit_converters.capture.renaming import with_safe_names
         from jitkit_converters.pt2 import fresh
 

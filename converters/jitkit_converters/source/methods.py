@@ -44,6 +44,8 @@ class _Statement:
     """The submodule that it calls."""
     loop: str | None = None
     """A list of modules, through each of which the result then passes."""
+    test: Node | None = None
+    """What decides, if the statement chooses between the results of a branch."""
 
 
 def method_lines(call: Call, reach: Reach, method_of: dict[Call, str]) -> list[str]:
@@ -64,10 +66,8 @@ class _Method:
         outputs = self._call.outputs
         result = self._speller.text(outputs) if outputs != () else "None"
         result = result[1:-1] if isinstance(outputs, tuple) and len(outputs) > 1 else result
-        statements = self._joined(
-            _with_loops(_assigning_in_branches([*statements, _Statement([], "", Expression(result), ())]))
-        )
-        return self._named(statements)
+        statements = _assigning_in_branches([*statements, _Statement([], "", Expression(result), ())])
+        return self._named(self._joined(_with_loops(_choosing_in_branches(statements))))
 
     def _number(self, node: Node) -> int:
         return self._numbers.setdefault(node, len(self._numbers))
@@ -106,9 +106,11 @@ class _Method:
         )
         numbers, pattern = self._results(step)
         hint = step.meta.get("label") or ("out" if isinstance(nodes.value(step), Tensor | tuple | list) else "size")
-        return _Statement(
-            numbers, pattern, expression, nodes.conditions(step)[skipped:], hint, layer=step.meta.get("layer")
-        )
+        if any(user.target is nodes.choose and user.args[0] is step for user in step.users):
+            hint = "condition"
+        statement = _Statement(numbers, pattern, expression, nodes.conditions(step)[skipped:], hint)
+        test = step.all_input_nodes[0] if step.target is nodes.choose else None
+        return replace(statement, layer=step.meta.get("layer"), test=test)
 
     def _invoke(self, part: Part, method: str, inputs: Any, ending: str = ")") -> Expression:
         arguments = ", ".join(map(self._speller.text, inputs))
@@ -157,13 +159,17 @@ class _Method:
         for number, node in enumerate(self._call.inputs):
             names[number] = unused(self._parameter_name(node), names.values(), "")
         lines = [f"({', '.join(['self', *names.values()])}):"]
+        tests: dict[int, str] = {}
         live, previous = {name: number for number, name in names.items()}, ()
         for index, statement in enumerate(statements):
+            opening = []
             for depth, test, truth in nodes.branch_lines(previous, statement.conditions):
-                word = test and _MARK.sub(lambda mark: names[int(mark[1])], self._refer(test, ATOM))
-                lines.append("    " * depth + ("else:" if word is None else f"if {'' if truth else 'not '}{word}:"))
-            previous = statement.conditions  # type: ignore[assignment]
+                word = test and _MARK.sub(lambda mark: (names | tests)[int(mark[1])], self._refer(test, ATOM))
+                opening.append("    " * depth + ("else:" if word is None else f"if {'' if truth else 'not '}{word}:"))
             text = _MARK.sub(lambda mark: names[int(mark[1])], statement.expression.text)
+            if self._only_decides(statements, index):
+                tests[statement.results[0] or 0] = f"({text})" if statement.expression.precedence == CHOICE else text
+                continue
             live = {name: number for name, number in live.items() if last_read.get(number, -1) > index}
             for number in (each for each in statement.results if each is not None):
                 names[number] = names.get(number) or _free_name(statement.hint, live)
@@ -173,8 +179,23 @@ class _Method:
             own = [] if lead == f"{text} = " else [lead + text]
             if statement.loop:
                 own += [f"for layer in {statement.loop}:", f"    {targets} = layer({targets})"]
-            lines += ["    " * len(previous) + line for line in own]
+            if own:
+                previous = statement.conditions  # type: ignore[assignment]
+                lines += [*opening, *("    " * len(previous) + line for line in own)]
         return lines
+
+    def _only_decides(self, statements: list[_Statement], index: int) -> bool:
+        """Whether the statement's value can stand in the `if` line after it, because nothing else reads it."""
+        statement, later = statements[index], statements[index + 1 :]
+        if statement.hint != "condition" or len(statement.results) != 1 or _uses(later)[statement.results[0] or 0]:
+            return False
+        outer = statement.conditions
+        decided = [
+            each for each in later if any([self._number(test)] == statement.results for test, _ in each.conditions)
+        ]
+        sides = [each.conditions[len(outer)][1] for each in decided if each.conditions[: len(outer)] == outer]
+        is_one_if = len(sides) == len(decided) > 0 and sides == sorted(sides, reverse=True)
+        return is_one_if and all(a is b for a, b in zip(decided, later, strict=False)) and statement.test is None
 
     def _parameter_name(self, node: Node) -> str:
         if self._call.part.parent is None:
@@ -198,9 +219,10 @@ def _assigning_in_branches(statements: list[_Statement]) -> list[_Statement]:
         if choice and result and len(statement.results) == 1:
             if_true, if_false = int(choice[1]), int(choice[3])
             branch, last = made.get(if_true), result[-1]
-            has_else = last is made.get(if_false) and len(last.conditions) > len(statement.conditions)
+            sides = [(*statement.conditions, (statement.test, truth)) for truth in (True, False)]
+            has_else = last is made.get(if_false) and last.conditions == sides[1]
             ends_here = uses[if_true] == 1 and last_read.get(if_false) is statement
-            if branch and ends_here and (has_else or last is branch) and branch.conditions != statement.conditions:
+            if branch and ends_here and (has_else or last is branch) and branch.conditions == sides[0]:
                 branch.results = [if_false]
                 for later in statements[index + 1 :]:
                     text = later.expression.text.replace(f"\x01{statement.results[0]},", f"\x01{if_false},")
@@ -209,6 +231,23 @@ def _assigning_in_branches(statements: list[_Statement]) -> list[_Statement]:
                 uses[if_false] += uses[statement.results[0] or 0]
                 continue
         result.append(statement)
+    return result
+
+
+def _choosing_in_branches(statements: list[_Statement]) -> list[_Statement]:
+    """`z = x if test else y` straight after its branch becomes an assignment at the end of each side."""
+    result: list[_Statement] = []
+    for statement in statements:
+        choice = re.fullmatch(rf"({_MARK.pattern}) if \S+ else ({_MARK.pattern})", statement.expression.text)
+        if not choice or statement.test is None or nodes.is_training_flag(statement.test):
+            result.append(statement)
+            continue
+        if_true, if_false = ((*statement.conditions, (statement.test, truth)) for truth in (True, False))
+        middle = len(result)
+        while middle and result[middle - 1].conditions[: len(if_false)] == if_false:
+            middle -= 1
+        result.insert(middle, replace(statement, expression=Expression(choice[1]), conditions=if_true))
+        result.append(replace(statement, expression=Expression(choice[4]), conditions=if_false))
     return result
 
 

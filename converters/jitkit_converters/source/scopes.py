@@ -6,6 +6,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -62,8 +63,8 @@ def split_into_calls(graph: Graph, root: Part, axis_names: dict[str, str]) -> di
 
 def _connect(call: Call) -> None:
     inside = dict.fromkeys(call.nodes())
-    guards = {nodes.conditions(node)[:1] for node in inside}
-    call.conditions = guards.pop() if len(guards) == 1 else ()
+    levels = zip(*map(nodes.conditions, inside), strict=False)
+    call.conditions = tuple(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
     needed = [
         each
         for node in inside

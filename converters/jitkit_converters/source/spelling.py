@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from jitkit_converters.capture import nodes
-from jitkit_converters.capture.program import CaptureError
+from jitkit_converters.capture.errors import CaptureError
 
 CHOICE, COMPARISON, BITS, SUM, PRODUCT, SIGN, POWER, ATOM = range(8)
 
@@ -100,6 +100,8 @@ class Speller:
         if node.target is nodes.choose:
             condition, if_true, if_false = (self.text(each, COMPARISON) for each in args)
             return Expression(f"{if_true} if {condition} else {if_false}", CHOICE)
+        if node.target is nodes.require:
+            return Expression(f"assert {self.text(args[0])}, {self.text(args[1])}")
         if node.target is nodes.require_size:
             return Expression(
                 f'assert {self.text(args[0], ATOM)}.shape[{args[1]}] == {args[2]}, "written for this size"'

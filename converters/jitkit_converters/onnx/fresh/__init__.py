@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import onnx
 import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common as passes
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
+from jitkit_converters.capture.errors import CaptureError, causes, first_line
 from jitkit_converters.capture.names import unused
-from jitkit_converters.capture.program import Capture, CaptureError, causes, first_line, quiet
+from jitkit_converters.capture.program import Capture, quiet
 from jitkit_converters.hub import Finding
+from jitkit_converters.onnx.fresh.checks import enforce_checks
 from jitkit_converters.onnx.fresh.opsets import EXPORTED, lower
 from jitkit_converters.onnx.fresh.translations import TRANSLATIONS
 
@@ -28,7 +33,8 @@ _LARGEST_INLINE = 2**31 - 2**26  # Protobuf's limit, less room for the graph.
 def write(capture: Capture, path: Path, metadata: str | None, opset: int | None = None) -> list[Finding]:
     opset = opset or EXPORTED
     with quiet():
-        with _dropout_switched_on(capture.program):
+        enforce_checks(capture.program)
+        with _dropout_switched_on(capture.program), _numbers_before_branches(capture.program):
             model = _translate(capture, max(opset, EXPORTED))
         _tidy_around_weights(model, capture.program.state_dict)
         _switch_off_dropout(model)
@@ -60,12 +66,16 @@ def _save_checked(model: ir.Model, path: Path) -> None:
 def _dropout_switched_on(program: ExportedProgram) -> Iterator[None]:
     """The exporter removes dropout that is off, and then the file would train without it."""
     targets = (torch.ops.aten.dropout.default, torch.ops.aten.dropout_.default)
-    idle = [node for node in program.graph.nodes if node.target in targets and node.args[1] and not node.args[2]]
+    graphs = [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+    dropouts = [node for module in graphs for node in module.graph.nodes if node.target in targets]
+    idle = [node for node in dropouts if 0 < node.args[1] < 1 and not node.args[2]]
 
     def switch(on: bool) -> None:
         for node in idle:
+            node.target = targets[0]  # Switched on, the in-place form would be spelled out with random numbers.
             node.update_arg(2, on)
-        program.graph_module.recompile()
+        for module in graphs:
+            module.recompile()
 
     switch(True)
     try:
@@ -74,9 +84,28 @@ def _dropout_switched_on(program: ExportedProgram) -> Iterator[None]:
         switch(False)
 
 
+@contextmanager
+def _numbers_before_branches(program: ExportedProgram) -> Iterator[None]:
+    """The exporter's pass for dtypes runs each `item()` again, and a later `cond` trips over the new symbol."""
+    if not program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
+        yield
+        return
+    from torch.onnx._internal.exporter import _fx_passes
+
+    promote = _fx_passes.insert_type_promotion_nodes
+
+    def without_new_symbols(module: GraphModule) -> Any:
+        mode = detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
+        with mode.shape_env.ignore_fresh_unbacked_symbols() if mode and mode.shape_env else nullcontext():
+            return promote(module)
+
+    with patch.object(_fx_passes, "insert_type_promotion_nodes", without_new_symbols):
+        yield
+
+
 def _switch_off_dropout(model: ir.Model) -> None:
     """Without its third input, a Dropout node is an identity in every runtime."""
-    for node in model.graph:
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
         if node.op_type == "Dropout":
             node.resize_inputs(2)
     passes.RemoveUnusedNodesPass()(model)

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from jitkit_converters.capture.program import CaptureError
+from jitkit_converters.capture.errors import CaptureError
 
 EXPORTED = 18
 

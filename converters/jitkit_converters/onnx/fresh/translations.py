@@ -1,4 +1,4 @@
-"""Operators that torch's exporter lacks, or would unroll over a fixed sequence length."""
+"""Operators that torch's exporter lacks, gets wrong, or would unroll over a fixed sequence length."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -61,4 +61,14 @@ def _rnn(activation: str) -> Callable[..., Any]:
     return translate
 
 
-TRANSLATIONS: dict[Any, Any] = {aten.rnn_tanh.input: _rnn("Tanh"), aten.rnn_relu.input: _rnn("Relu")}
+def _copy(self: Any, src: Any, non_blocking: bool = False) -> Any:
+    """The exporter's own does not broadcast, as `x[a:b] = 1` needs."""
+    values = op.Cast(src, to=self.dtype)
+    return values if src.shape == self.shape else op.Expand(values, op.Shape(self))
+
+
+TRANSLATIONS: dict[Any, Any] = {
+    aten.rnn_tanh.input: _rnn("Tanh"),
+    aten.rnn_relu.input: _rnn("Relu"),
+    aten.copy.default: _copy,
+}

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.fx import Graph
 
 from jitkit_converters.capture import nodes
+from jitkit_converters.capture.errors import CaptureError
 from jitkit_converters.capture.listing import Listing, listing
 from jitkit_converters.capture.names import unused
-from jitkit_converters.capture.program import Capture, CaptureError
+from jitkit_converters.capture.program import Capture
 from jitkit_converters.hub import Finding
 from jitkit_converters.torchscript import pickling
 from jitkit_converters.torchscript.archive import write_archive

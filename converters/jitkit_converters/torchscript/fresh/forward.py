@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 
 from jitkit_converters.capture import nodes
-from jitkit_converters.capture.program import CaptureError
+from jitkit_converters.capture.errors import CaptureError
 from jitkit_converters.torchscript.fresh import syntax
 from jitkit_converters.torchscript.fresh.substitutes import SUBSTITUTES, Step
 
@@ -78,6 +78,11 @@ class _Forward:
                 f"if torch.ne(torch.size({tensor}, {axis}), {size}):",
                 f"  ops.prim.RaiseException({message})",
             ]
+            return
+        if node.target is nodes.require:
+            test, message = self._test(node.all_input_nodes[0]), self._text(node.args[1])
+            lines = [f"if torch.__not__({test}):", f"  ops.prim.RaiseException({message})"]
+            self._body += ["  " * len(self._conditions) + line for line in lines]
             return
         self._names[node] = name = (
             self._choice(node) if node.target is nodes.choose else self._assign(self._expression(node))

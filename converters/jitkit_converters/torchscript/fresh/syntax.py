@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitkit_converters.capture.errors import CaptureError
 from jitkit_converters.capture.names import is_plain
-from jitkit_converters.capture.program import CaptureError
 from jitkit_converters.torchscript.library.dtypes import CODES, LAYOUTS, MEMORY_FORMATS
 
 NUMBERS: dict[Any, int] = {**CODES, **LAYOUTS, **{each: code for code, each in enumerate(MEMORY_FORMATS)}}
