@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from jitkit_converters.capture.errors import CaptureError, DependsOnValuesError, causes, first_line
+from jitkit_converters.capture.known import is_known
 
 MARK = "jitkit decides here"
 """The message of the assertion that stands for a decision in a path's graph."""
@@ -116,7 +117,7 @@ class _Decider(TorchFunctionMode):
         if func not in _TRUTH_TESTS:
             return func(*args, **(kwargs or {}))
         self._tests += 1
-        if args[0].numel() != 1 or getattr(args[0], "constant", None) is not None:
+        if args[0].numel() != 1 or getattr(args[0], "constant", None) is not None or is_known(args[0]):
             return func(*args)
         self._by_test[self._tests] = self._decide(args[0] if args[0].dtype == torch.bool else args[0] != 0)
         return self._by_test[self._tests]

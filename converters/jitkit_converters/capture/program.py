@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from jitkit_converters.capture.branches import joined
 from jitkit_converters.capture.errors import CaptureError, DependsOnValuesError, FixedAxisError, causes, first_line
+from jitkit_converters.capture.known import with_known_numbers
 from jitkit_converters.capture.names import identifiers
 from jitkit_converters.capture.paths import CodePath, Forward, all_paths
 from jitkit_converters.capture.recurrent import any_sequence_length
@@ -105,7 +106,7 @@ def _traced(module: nn.Module, example: Example, training: bool, forward: Forwar
     shapes = structure.unflatten([_dynamism(leaf, free) for leaf, free in zip(leaves, example.free, strict=True)])
     try:
         with in_mode(module, training), quiet(), torch.enable_grad(), any_sequence_length():
-            front = _fronted(module, example.names, forward)
+            front = _fronted(module, example.names, with_known_numbers(forward, module))
             program = torch.export.export(front, inputs, dynamic_shapes=shapes, strict=False)
             # Tracing a second time turns a vmap into the plain operators that it stands for.
             is_mapped = any("_add_batch_dim" in str(node.target) for node in program.graph.nodes)

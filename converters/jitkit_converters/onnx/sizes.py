@@ -122,6 +122,9 @@ _COMPARISONS: dict[str, Callable[..., Size]] = {
     "Not": operator.not_,
 }
 
+_KEEPING_SHORT = {*_ELEMENTWISE, "Cast", "Ceil", "Floor", "Round", "Clip", "Sqrt", "Pow", "Identity"}
+_KEEPING_SHORT |= {"Concat", "Gather", "Slice", "Reshape", "Squeeze", "Unsqueeze"}
+
 
 def elementwise(*operands: Size, name: str) -> Size:
     function = _ELEMENTWISE.get(name) or _COMPARISONS[name]
@@ -143,8 +146,14 @@ def with_python_sizes(graph: Graph, constants: Mapping[str, Tensor]) -> tuple[Gr
         if tensor.ndim <= 1 and tensor.numel() <= MAX_LENGTH and tensor.dtype in (*_TYPES.values(), torch.bool)
     }
     lengths: set[str] = set()
+    short = {name for name, tensor in constants.items() if tensor.numel() <= MAX_LENGTH}
 
     def rule(node: Node) -> list[Node]:
+        if node.op_type in _KEEPING_SHORT and all(name in short or name in sizes for name in node.inputs if name):
+            short.update(node.outputs)
+            if node.operator and (kind := _joined_kind(node, sizes)):
+                sizes[node.outputs[0]] = kinds[node.outputs[0]] = kind
+                return [replace(node, step=join, attributes={}, step_static=range(len(node.inputs)))]
         if node.op_type == "Range" and node.operator and all(name in kinds for name in node.inputs):
             dtype = kinds[node.inputs[0]].dtype
             return [replace(node, step=positions, step_static=(0, 1, 2), attributes={"dtype": dtype})]
@@ -157,6 +166,12 @@ def with_python_sizes(graph: Graph, constants: Mapping[str, Tensor]) -> tuple[Gr
         return [rewritten]
 
     return graph.rewrite(rule), sizes
+
+
+def _joined_kind(node: Node, sizes: Mapping[str, Kind]) -> Kind | None:
+    """A size that went through floats, as in a Resize by a factor, joins the others as a Python value again."""
+    kind = next((sizes[name] for name in node.inputs if name in sizes), None)
+    return kind if node.op_type == "Concat" and kind == Kind(1) else None
 
 
 def _is_length(node: Node, lengths: set[str], constants: Mapping[str, Tensor]) -> bool:
