@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from jitkit.difference import difference
 from jitkit.graph.intercept import StoredStatistics
+from jitkit.padding import with_padding
 from jitkit_converters.batch import running_batch
 from jitkit_converters.hub import Finding, ValueSpec
 
@@ -91,6 +92,9 @@ def choose_method(forward: Forward, example: Batch, stored: int, tolerance: floa
             break
     else:
         return None
+    if padded := with_padding(probe.values, lambda values: _pieces(forward, replace(probe, values=values), stored)):
+        probe = replace(probe, values=padded)
+        pieces = _pieces(forward, probe, stored)
     if stored > 1 and not _samples_are_independent(forward, probe, stored, tolerance):
         return "stored"
     for method in ("free", "repaired"):

@@ -72,6 +72,21 @@ def test_a_mapped_model_gives_the_logits_before_its_softmax(name):
     torch.testing.assert_close(find_ending(model, (x,)).logits(model, x), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.float32])
+def test_each_sample_keeps_its_own_mask_although_the_first_masks_were_full(tmp_path, dtype):
+    # As transformers export it: the mask is read through flat indices, which hold for the first sample alone.
+    kind = {torch.int64: "int64", torch.bool: "bool", torch.float32: "float"}[dtype]
+    text = f"""g (float[1,4] x, {kind}[1,4] mask) => (float[1,4] y) {{
+        kept = Cast<to=9>(mask) flat = Reshape(kept, all) own = Gather(flat, places) y = Where(own, x, nil) }}"""
+    constants = {"all": np.array([-1]), "places": np.arange(4)[None], "nil": np.array(0, np.float32)}
+    model = jitkit.load(onnx_file(tmp_path / "model.onnx", text, **constants))
+    x, mask = torch.randn(3, 4), torch.ones(3, 4).tril(1).to(dtype)
+    model(x, torch.ones_like(mask))
+    torch.testing.assert_close(model(x, mask), x * mask)
+    converted = jitkit.load(model.save(tmp_path / "model.pt", (x[:1], torch.ones_like(mask[:1]))).path)
+    torch.testing.assert_close(converted(x, mask), x * mask)
+
+
 def test_a_file_fixed_at_two_takes_odd_batches():
     original, model = fixed(lambda x: torch.stack([x[0], x[1]]), stored=2)
     for size in (1, 5):

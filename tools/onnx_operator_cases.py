@@ -317,6 +317,9 @@ def sampling():
         mode=["bilinear", "nearest", "bicubic"], padding_mode=["zeros", "reflection"], align_corners=[0, 1]
     ):
         yield case("GridSample", 16, normal(2, 2, 4, 5), 0.7 * normal(2, 3, 2, 2), **mix)
+    for corners in (0, 1):
+        yield case("AffineGrid", 20, normal(1, 2, 3), [1, 2, 4, 5], align_corners=corners)
+        yield case("AffineGrid", 20, normal(2, 3, 4), [2, 1, 3, 4, 2], align_corners=corners)
     boxes = [[0.5, 1.0, 9.0, 7.5], [-4.0, 3.0, 5.0, 16.0], [2.0, 2.0, 2.5, 2.2]]
     for opset, mix in itertools.product([10, 16], mixes(mode=["avg", "max"], sampling_ratio=[0, 2])):
         shape = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5}

@@ -23,6 +23,7 @@ from jitkit.data.split import Data
 from jitkit.difference import difference
 from jitkit.evaluation import open_runtime
 from jitkit.isolation import evaluating
+from jitkit.padding import with_padding
 from jitkit.presets import Sample
 from jitkit.probes import GivenShapes, working_inputs
 from jitkit.progress import Progress
@@ -138,7 +139,9 @@ def _made_up(sides: tuple[_Side, _Side], shapes: GivenShapes, seed: int) -> list
             with suppress(JitkitError), evaluating(guide.model):
                 guide.run(candidate)
                 batches.append(candidate)
-    return batches
+    with evaluating(guide.model):
+        masked = with_padding(samples.make(samples.sizes(3), seed), guide.run)
+    return [*batches, masked] if masked else batches
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from jitkit.conversion.samples import Samples, run
+from jitkit.conversion.samples import Samples, padded, run
 from jitkit.difference import difference
 from jitkit.isolation import evaluating
 from jitkit.state import find_state
@@ -50,8 +50,10 @@ def prove(
     `more` are inputs that take the model's other branches.
     """
     cheap = [each for each in doubts if _elements(samples, *each) <= _MOST_ELEMENTS][:_MOST_DOUBTS]
+    masked = padded(module, samples)
     with evaluating(module):
         trials = list(_trials(module, samples, cheap))
+        trials += [Trial(masked, _copied(run(module, masked)))] if masked else []
         for inputs in more:
             trials += _trials(module, replace(samples, inputs=inputs), cheap, drawn=False)
     largest, tolerance = 0.0, tolerance_of(module)

@@ -6,6 +6,7 @@ import inspect
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from jitkit.difference import difference
 from jitkit.isolation import evaluating
+from jitkit.padding import with_padding
 from jitkit.probes import GivenShapes, input_specs, make_inputs, working_inputs
 from jitkit.state import find_state, name_of
 from jitkit_converters.capture.errors import first_line
@@ -111,7 +113,7 @@ def samples_for(module: nn.Module, example_inputs: Any, input_shapes: GivenShape
 
 def are_separate(module: nn.Module, samples: Samples) -> bool:
     """Whether a sample's outputs are the same alone as at the end of a batch."""
-    leaves, structure = tree_flatten(samples.make(samples.sizes(3), 0))
+    leaves, structure = tree_flatten(padded(module, samples) or samples.make(samples.sizes(3), 0))
     axes = [next((axis for axis in free if free[axis] in samples.batch_axes), None) for free in samples.free]
     last = [leaf if axis is None else leaf.narrow(axis, 2, 1) for leaf, axis in zip(leaves, axes, strict=True)]
     try:
@@ -124,6 +126,12 @@ def are_separate(module: nn.Module, samples: Samples) -> bool:
     except Exception:  # The model's own code may raise anything.
         return False
     return difference(ends, alone).within(_SAME_SAMPLE)
+
+
+def padded(module: nn.Module, samples: Samples) -> tuple[Any, ...] | None:
+    """Three samples with padding of different lengths, if the model takes anything that may be a mask."""
+    with evaluating(module):
+        return with_padding(samples.make(samples.sizes(3), 0), partial(run, module))
 
 
 def run(module: nn.Module, inputs: tuple[Any, ...]) -> Any:

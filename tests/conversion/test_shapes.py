@@ -4,6 +4,7 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 import jitkit
 from tests.conversion.models import Function, assert_same, opened
@@ -49,6 +50,20 @@ def test_code_that_loops_over_samples_takes_any_batch(tmp_path):
     assert [finding.code for finding in saved.findings] == ["training_code_lost"]
     x = torch.rand(7, 1, 6, 6)
     assert_same(opened(tmp_path / "model.pt")(x), module.eval()(x))
+
+
+def per_sample(x):
+    order = x.argsort(3)
+    picked = x.gather(3, order).index_select(2, order[0, 0, 0]) + functional.embedding(order[0, 0, 0], x[0, 0])
+    grid = functional.affine_grid(x[:, 0, :2, :3], [1, 2, 6, 6], align_corners=False)
+    moved = functional.grid_sample(functional.instance_norm(picked), grid, align_corners=False)
+    mixed = functional.scaled_dot_product_attention(moved, x, x)
+    return mixed if x.mean() > 0.5 else -mixed
+
+
+def test_operators_that_vmap_would_loop_over_take_any_batch(tmp_path):
+    module, x = Function(lambda self, x: torch.cat([per_sample(row[None]) for row in x])), torch.rand(7, 2, 6, 6)
+    assert_same(opened(jitkit.save(module, tmp_path / "model.pt2", x[:1]).path)(x), module(x))
 
 
 def count_calls(self, x):

@@ -142,3 +142,17 @@ def test_safetensors_holds_the_state_dict(tmp_path):
 def test_a_target_that_cannot_be_written_is_refused(tmp_path, name, options, message):
     with pytest.raises(jitkit.JitkitError, match=message):
         jitkit.save(nn.Linear(2, 2), tmp_path / name, torch.ones(1, 2), **options)
+
+
+def biased_attention(self, x):
+    heads = self.project(x).view(x.shape[0], 5, 2, 4).transpose(1, 2)
+    bias = torch.where(x[:, None, None, :, 0] > -1, self.bias, torch.finfo(torch.float32).min)
+    mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads, bias)
+    return mixed.transpose(1, 2).contiguous().view(x.shape[0], 5, -1)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".py"])
+def test_attention_with_a_learned_bias_and_the_lowest_float_for_its_mask(tmp_path, suffix):
+    module = Function(biased_attention, project=nn.Linear(8, 8), bias=nn.Parameter(torch.randn(1, 2, 5, 5)))
+    path, x = jitkit.save(module, tmp_path / f"model{suffix}", torch.rand(1, 5, 8)).path, torch.rand(7, 5, 8)
+    assert_same(opened(path)(x), module(x))

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import traceback as fx_traceback
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
 from jitkit_converters.capture import nodes
@@ -245,8 +244,8 @@ def _apart(items: Sequence[Any], others: Sequence[Any], dense: bool) -> tuple[An
     """`cond` demands tensors that share no memory, and results that are laid out alike on both sides."""
     made: list[Any] = []
     for item in items:
-        is_loose = dense and not (item.is_contiguous() and statically_known_true(item.storage_offset() == 0))
-        if is_loose or any(shares_memory(item, other) for other in (*others, *made)):
+        # Even a dense result is copied: a decomposition may lay it out anew.
+        if dense or any(shares_memory(item, other) for other in (*others, *made)):
             with nodes.noted(custom=nodes.FORMALITY):
                 item = item.clone(memory_format=torch.contiguous_format)
         made.append(item)

@@ -78,6 +78,8 @@ class _Recorder(TorchFunctionMode):
         self._values: dict[_Recipe, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # torch.cond compiles its sides, and this method with them.
+            return func(*args, **(kwargs or {}))
         if not all(issubclass(each, Tensor) for each in types):
             return NotImplemented  # A stand-in for a tensor calls the function again, with the tensor.
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}

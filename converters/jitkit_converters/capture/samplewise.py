@@ -25,9 +25,21 @@ aten = torch.ops.aten
 _ATTENTION = (aten.scaled_dot_product_attention.default, aten._scaled_dot_product_flash_attention_for_cpu.default)
 _WITHOUT_BATCHING_RULE = (*RECURRENT, *_ATTENTION)
 _ON_LAST_AXES = ("linear", "layer_norm", "rms_norm", "constant_pad_nd")
-_ALONG_AXES = ("cat", "stack", "roll", "split", "split_with_sizes", "chunk", "unbind", "squeeze", "slice", "select")
+_ALONG_AXES: tuple[str, ...] = (
+    "cat",
+    "stack",
+    "roll",
+    "split",
+    "split_with_sizes",
+    "chunk",
+    "unbind",
+    "squeeze",
+    "slice",
+    "select",
+)
+_ALONG_AXES += ("gather", "scatter", "scatter_add", "slice_scatter", "select_scatter")
 _ON_ROWS = re.compile(
-    r"conv.*|.*_pool\dd.*|upsample_.*|group_norm|_native_batch_norm_legit_no_training|prelu|pad|pixel_.*"
+    r"conv.*|.*_pool\dd.*|upsample_.*|(group|instance)_norm|_native_batch_norm_legit_no_training|prelu|pad|pixel_.*"
 )
 """Operators that treat each row of their first axis apart."""
 
@@ -87,8 +99,16 @@ class _Mapper(Interpreter):
             return None
         if target is torch.ops.higher_order.cond:
             return _both_sides(*args)
+        if name == "embedding" and isinstance(args[0], _Stack):
+            return self.call_function(aten.index.Tensor, (args[0], [args[1]]), {})
+        if name == "index_select" and isinstance(args[2], _Stack) and args[2].tensor.dim() == 2:
+            rank = args[0].tensor.dim() - 1 if isinstance(args[0], _Stack) else args[0].dim()
+            return self.call_function(aten.index.Tensor, (args[0], [*[None] * (args[1] % rank), args[2]]), {})
+        if name.startswith("grid_sampler") and stacked == [0, 1]:
+            rows = target(args[0].tensor.flatten(0, 1), args[1].tensor.flatten(0, 1), *args[2:])
+            return _Stack(rows.unflatten(0, args[0].tensor.shape[:2]))
         if name in _ALONG_AXES and (shifted := _shifted(by_keyword(target, args, kwargs), leaves[stacked[0]].tensor)):
-            return pytree.tree_map_only(Tensor, _Stack, target(*shifted))
+            return pytree.tree_map_only(Tensor, _Stack, target(**shifted))
         if stacked == [0] and isinstance(args[0], _Stack):
             results = _directly(name, lambda x: target(x, *args[1:], **kwargs), args[0].tensor, args[1:])
             if results is not None:
@@ -120,7 +140,7 @@ def _both_sides(condition: Any, if_true: GraphModule, if_false: GraphModule, ope
     return results
 
 
-def _shifted(arguments: dict[str, Any], stack: Tensor) -> list[Any] | None:
+def _shifted(arguments: dict[str, Any], stack: Tensor) -> dict[str, Any] | None:
     """The arguments for stacks, of an operator that works along the axes that it is given."""
     key = "dim" if "dim" in arguments else "dims"
     if arguments.get(key) in (None, []):
@@ -133,13 +153,17 @@ def _shifted(arguments: dict[str, Any], stack: Tensor) -> list[Any] | None:
             return item.expand(stack.shape[0], *item.shape)
         return item.tensor if isinstance(item, _Stack) else item
 
-    return pytree.tree_map(as_stack, list(arguments.values()))
+    return pytree.tree_map(as_stack, arguments)
 
 
 def _directly(name: str, call: Callable[[Tensor], Any], x: Tensor, rest: tuple[Any, ...]) -> Any:
     """The result for a stack, where the operator needs no mapping."""
     if name in ("view", "reshape", "_unsafe_view") and isinstance(rest[0], list):
         return x.reshape(x.shape[0], *rest[0])
+    if name == "affine_grid_generator":
+        return aten.affine_grid_generator(x.flatten(0, 1), [x.shape[0] * x.shape[1], *rest[0][1:]], rest[1]).unflatten(
+            0, x.shape[:2]
+        )
     if name == "index_select":
         return x.index_select(rest[0] + (rest[0] >= 0), rest[1])
     if name in _ON_LAST_AXES or (name == "pad" and rest[1:2] in ((), ("constant",))):

@@ -111,7 +111,8 @@ def _with_number(node: Node, constants: dict[str, Tensor]) -> None:
 def shortest(number: Tensor) -> Any:
     """The number with the fewest digits that gives the same element: 0.1, not 0.10000000149011612."""
     exact = number.item()
-    if isinstance(exact, float):
+    # Rounded up, the largest number of a type would overflow as an operator's argument.
+    if isinstance(exact, float) and abs(exact) < torch.finfo(number.dtype).max:
         for digits in range(1, 10):
             if torch.tensor(short := float(f"{exact:.{digits}g}"), dtype=number.dtype).item() == exact:
                 return short

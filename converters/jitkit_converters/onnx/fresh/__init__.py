@@ -27,6 +27,7 @@ from jitkit_converters.onnx.fresh.checks import enforce_checks
 from jitkit_converters.onnx.fresh.opsets import EXPORTED, lower
 from jitkit_converters.onnx.fresh.translations import TRANSLATIONS
 
+aten = torch.ops.aten
 _LARGEST_INLINE = 2**31 - 2**26  # Protobuf's limit, less room for the graph.
 
 
@@ -34,6 +35,7 @@ def write(capture: Capture, path: Path, metadata: str | None, opset: int | None 
     opset = opset or EXPORTED
     with quiet():
         enforce_checks(capture.program)
+        _ignore_layouts(capture.program)
         with _dropout_switched_on(capture.program), _numbers_before_branches(capture.program):
             model = _translate(capture, max(opset, EXPORTED))
         _tidy_around_weights(model, capture.program.state_dict)
@@ -62,11 +64,30 @@ def _save_checked(model: ir.Model, path: Path) -> None:
         raise CaptureError(f"the result does not pass ONNX's checker: {first_line(error)}") from error
 
 
+def _graph_modules(program: ExportedProgram) -> list[GraphModule]:
+    return [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+
+
+def _ignore_layouts(program: ExportedProgram) -> None:
+    """The exporter's passes disagree on how attention lays out its result in memory, and then a view of it fails."""
+    for module in _graph_modules(program):
+        graph = module.graph
+        for node in graph.find_nodes(op="call_function", target=aten.view.default):
+            node.target = aten.reshape.default
+        for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+            with graph.inserting_after(node):
+                dense = graph.call_function(aten.clone.default, (node,), {"memory_format": torch.contiguous_format})
+            dense.meta.update(node.meta)
+            node.replace_all_uses_with(dense)
+            dense.update_arg(0, node)
+        module.recompile()
+
+
 @contextmanager
 def _dropout_switched_on(program: ExportedProgram) -> Iterator[None]:
     """The exporter removes dropout that is off, and then the file would train without it."""
-    targets = (torch.ops.aten.dropout.default, torch.ops.aten.dropout_.default)
-    graphs = [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+    targets = (aten.dropout.default, aten.dropout_.default)
+    graphs = _graph_modules(program)
     dropouts = [node for module in graphs for node in module.graph.nodes if node.target in targets]
     idle = [node for node in dropouts if 0 < node.args[1] < 1 and not node.args[2]]
 

@@ -16,6 +16,12 @@ from jitkit_converters.onnx.ops.windows import place
 from jitkit_converters.onnx.registry import op
 
 
+@op("AffineGrid", since=20, static=(1,))
+def affine_grid(theta: Tensor, size: list[int], *, align_corners: int = 0) -> Tensor:
+    # ONNX's own definition of this function fails at a batch of one.
+    return F.affine_grid(theta, [theta.shape[0], *size[1:]], bool(align_corners))
+
+
 @op("GridSample", since=16)
 def grid_sample(
     x: Tensor,
