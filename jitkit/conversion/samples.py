@@ -97,6 +97,8 @@ def samples_for(module: nn.Module, example_inputs: Any, input_shapes: GivenShape
     guessed = example_inputs is None and any(spec.shape is None and spec.value is None for spec in specs)
     if guessed and (images := _usual_images(module, inputs)) is not None:
         inputs, declared = images, [(*images[0].shape[:2], "height", "width")]
+    elif guessed and _are_sequences(module, inputs):
+        declared = [(len(each), "length") for each in inputs]
     shapes = [
         shape if leaf is value else None
         for value, shape in zip(inputs, declared, strict=False)
@@ -169,6 +171,20 @@ def _usual_images(module: nn.Module, found: tuple[Any, ...]) -> tuple[Tensor] | 
     except Exception:  # The model's own code may raise anything.
         return None
     return (images,)
+
+
+def _are_sequences(module: nn.Module, found: tuple[Any, ...]) -> bool:
+    """Whether the inputs that were found by trying are rows of tokens, and the model takes longer ones as well."""
+    if not found or not all(isinstance(each, Tensor) and each.dim() == 2 for each in found):
+        return False
+    if found[0].is_floating_point() or len({each.shape for each in found}) > 1:
+        return False
+    try:
+        with evaluating(module):
+            run(module, tuple(torch.cat([each, each[:, :3]], 1) for each in found))
+    except Exception:  # The model's own code may raise anything.
+        return False
+    return True
 
 
 def _by_position(module: nn.Module, given: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from jitkit.model import load
+from jitkit_converters import formats
 from jitkit_converters.capture.program import Capture, quiet
 from jitkit_converters.hub import Finding
 
@@ -48,7 +48,8 @@ def open_written(target: str, file: Path) -> Callable[..., Any]:
     if target == "pt2":
         with quiet(), file.open("rb") as opened:
             return torch.export.load(opened).module()
-    return run_source(file) if target == "source" else load(file)
+    # Not `jitkit.load`, whose repair of the batch size would hide a fault that torch.jit shows.
+    return run_source(file) if target == "source" else formats.read(file).module
 
 
 def run_source(file: Path) -> torch.nn.Module:

@@ -32,7 +32,8 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
     `strict`, the tensors that fit are loaded and the others are listed in a finding.
     """
     file = Path(path)
-    given, state, record = _in_own_names(_read(file), weights.tensors_of(model)), find_state(model), _record_in(file)
+    given, state = _in_own_names(_read(file), weights.tensors_of(model)), find_state(model)
+    record, findings = _record_in(file)
     if state is not None and record is not None:
         _follow_new_head(model, given, record)
     own = weights.tensors_of(model)
@@ -48,7 +49,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
     if state is not None and record is not None and not problems:
         state.record = record
     message = f"{len(fitting)} of {len(own)} tensors came from {file.name}. {' '.join(problems)}"
-    return [Finding("weights_partial", message)] if problems else []
+    return [*findings, Finding("weights_partial", message)] if problems else findings
 
 
 def _same_kind(name: str, given: Tensor, own: Tensor) -> bool:
@@ -64,11 +65,14 @@ def _kind(tensor: Tensor) -> str:
     return str(kind).removeprefix("torch.")
 
 
-def _record_in(file: Path) -> Record | None:
+def _record_in(file: Path) -> tuple[Record | None, list[Finding]]:
     """Weights that jitkit trained say how to feed them."""
-    with suppress(JitkitError, KeyError):
-        return Record.from_json(weights.header(file)["jitkit"])
-    return None
+    text = weights.header(file).get("jitkit")
+    try:
+        return None if text is None else Record.from_json(text), []
+    except JitkitError as error:
+        message = f"jitkit's record in {file.name} is ignored: {error}. Give --normalize, or upgrade jitkit."
+        return None, [Finding("record_unreadable", message)]
 
 
 def _follow_new_head(model: nn.Module, given: dict[str, Tensor], record: Record) -> None:

@@ -7,6 +7,8 @@ from torch import nn
 from torch.nn import functional
 
 import jitkit
+from jitkit.conversion import targets
+from jitkit_converters.capture.program import Example, capture
 from tests.conversion.models import Function, assert_same, opened
 
 
@@ -137,3 +139,28 @@ def test_a_dict_gives_the_arguments_by_name(tmp_path):
     module, inputs = nn.Bilinear(2, 3, 1), {"input2": torch.rand(4, 3), "input1": torch.rand(4, 2)}
     jitkit.save(module, tmp_path / "model.py", inputs)
     assert_same(opened(tmp_path / "model.py")(**inputs), module(**inputs))
+
+
+def test_a_file_that_names_no_number_of_tokens_and_takes_any_keeps_that_freedom(tmp_path):
+    module = Function(lambda self, tokens: self.table(tokens).mean(1), table=nn.Embedding(9, 4))
+    source = jitkit.save(module, tmp_path / "model.pt", torch.randint(9, (1, 5)), input_shapes=["1,length"]).path
+    tokens = torch.randint(9, (7, 23))
+    assert_same(opened(jitkit.load(source).save(tmp_path / "model.onnx").path)(tokens), module(tokens))
+
+
+def test_a_packed_sequence_is_refused_by_name(tmp_path):
+    def run(self, x, lengths):
+        return self.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))[1]
+
+    with pytest.raises(jitkit.JitkitError, match="packed sequence"):
+        jitkit.save(Function(run, rnn=nn.GRU(2, 3)), tmp_path / "model.pt", (torch.rand(2, 4, 2), torch.tensor([4, 2])))
+
+
+def test_the_proof_does_not_repair_a_written_file_that_is_fixed_at_one_sample(tmp_path, monkeypatch):
+    module = Function(lambda self, x: x.view(x.shape[0], -1).softmax(1))
+    fixed = Function(lambda self, x: x.view(1, -1).softmax(1))
+    wrong = capture(fixed, Example((torch.rand(1, 2, 3),), ("x",), ({},)))
+    write = targets.write
+    monkeypatch.setattr(targets, "write", lambda target, _, *rest: write(target, wrong, *rest))
+    with pytest.raises(jitkit.JitkitError, match=r"inputs like \[2, 2, 3\]"):
+        jitkit.save(module, tmp_path / "model.pt", torch.rand(1, 2, 3))

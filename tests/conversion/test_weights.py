@@ -115,3 +115,9 @@ def test_a_tensor_that_safetensors_cannot_hold_is_refused(tmp_path, tensor):
     with pytest.raises(jitkit.JitkitError, match="Cannot write"):
         jitkit.save(nn.ParameterDict({"weight": tensor}), tmp_path / "weights.safetensors")
     assert not any(tmp_path.iterdir())
+
+
+def test_a_record_from_a_newer_jitkit_is_reported(tmp_path):
+    module = nn.Linear(2, 2)
+    safetensors.torch.save_file(module.state_dict(), tmp_path / "new.safetensors", {"jitkit": '{"version": 99}'})
+    assert [each.code for each in jitkit.load_weights(module, tmp_path / "new.safetensors")] == ["record_unreadable"]

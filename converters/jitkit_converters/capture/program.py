@@ -114,6 +114,8 @@ def _traced(module: nn.Module, example: Example, training: bool, forward: Forwar
     except Exception as error:  # The model's own code runs here, and may raise anything.
         if any(isinstance(cause, GuardOnDataDependentSymNode) for cause in causes(error)):
             raise DependsOnValuesError from error
+        if isinstance(error, CaptureError):
+            raise
         raise CaptureError(f"torch.export cannot capture it: {first_line(error)}") from error
 
 

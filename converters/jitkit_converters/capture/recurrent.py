@@ -9,9 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from jitkit_converters.capture.errors import CaptureError
 
 aten = torch.ops.aten
 RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+_PACKING = (torch._pack_padded_sequence, aten._pack_padded_sequence, aten._pack_padded_sequence.default)
 
 
 def _results(x: Tensor, state: Tensor | list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
@@ -25,6 +29,18 @@ def _results(x: Tensor, state: Tensor | list[Tensor], *settings: Any) -> tuple[T
     return output, *(each.new_empty(each.shape) for each in states)
 
 
+class _RefusingPacked(TorchFunctionMode):
+    """The tracer would fail further on, with a message about something else."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PACKING:
+            raise CaptureError(
+                "it makes a packed sequence, whose steps depend on the lengths in its input. "
+                "Keep the model in its own format."
+            )
+        return func(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
 def any_sequence_length() -> Iterator[None]:
     key = torch.DispatchKey.CompositeImplicitAutograd
@@ -33,7 +49,8 @@ def any_sequence_length() -> Iterator[None]:
         for op in before:
             op.py_kernels[key] = _results
             op._dispatch_cache.clear()
-        yield
+        with _RefusingPacked():
+            yield
     finally:
         for op, kernel in before.items():
             op.py_kernels[key] = kernel
