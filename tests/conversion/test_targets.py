@@ -156,3 +156,16 @@ def test_attention_with_a_learned_bias_and_the_lowest_float_for_its_mask(tmp_pat
     module = Function(biased_attention, project=nn.Linear(8, 8), bias=nn.Parameter(torch.randn(1, 2, 5, 5)))
     path, x = jitkit.save(module, tmp_path / f"model{suffix}", torch.rand(1, 5, 8)).path, torch.rand(7, 5, 8)
     assert_same(opened(path)(x), module(x))
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt"])
+@pytest.mark.parametrize("as_floats", [False, True])
+def test_a_query_that_may_attend_to_nothing_gives_zeros(tmp_path, suffix, as_floats):
+    def attend(self, x, kept):
+        mask = kept[:, None, None] & torch.ones(4, 4, dtype=torch.bool).tril()
+        mask = torch.where(mask, 0.0, -torch.inf) if as_floats else mask
+        return nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=mask)
+
+    module, x, left_padded = Function(attend), torch.randn(4, 2, 4, 3), torch.ones(4, 4, dtype=torch.bool).triu()
+    path = jitkit.save(module, tmp_path / f"model{suffix}", (x[:1], left_padded[:1])).path
+    assert_same(opened(path)(x, left_padded), module(x, left_padded))

@@ -23,6 +23,7 @@ from jitkit_converters.capture.errors import CaptureError, causes, first_line
 from jitkit_converters.capture.names import unused
 from jitkit_converters.capture.program import Capture, quiet
 from jitkit_converters.hub import Finding
+from jitkit_converters.onnx.fresh.attention import prepare_attention
 from jitkit_converters.onnx.fresh.checks import enforce_checks
 from jitkit_converters.onnx.fresh.opsets import EXPORTED, lower
 from jitkit_converters.onnx.fresh.translations import TRANSLATIONS
@@ -35,7 +36,8 @@ def write(capture: Capture, path: Path, metadata: str | None, opset: int | None 
     opset = opset or EXPORTED
     with quiet():
         enforce_checks(capture.program)
-        _ignore_layouts(capture.program)
+        for module in _graph_modules(capture.program):
+            prepare_attention(module)
         with _dropout_switched_on(capture.program), _numbers_before_branches(capture.program):
             model = _translate(capture, max(opset, EXPORTED))
         _tidy_around_weights(model, capture.program.state_dict)
@@ -66,21 +68,6 @@ def _save_checked(model: ir.Model, path: Path) -> None:
 
 def _graph_modules(program: ExportedProgram) -> list[GraphModule]:
     return [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
-
-
-def _ignore_layouts(program: ExportedProgram) -> None:
-    """The exporter's passes disagree on how attention lays out its result in memory, and then a view of it fails."""
-    for module in _graph_modules(program):
-        graph = module.graph
-        for node in graph.find_nodes(op="call_function", target=aten.view.default):
-            node.target = aten.reshape.default
-        for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
-            with graph.inserting_after(node):
-                dense = graph.call_function(aten.clone.default, (node,), {"memory_format": torch.contiguous_format})
-            dense.meta.update(node.meta)
-            node.replace_all_uses_with(dense)
-            dense.update_arg(0, node)
-        module.recompile()
 
 
 @contextmanager
