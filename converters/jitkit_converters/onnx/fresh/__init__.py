@@ -149,7 +149,12 @@ def _tidy_around_weights(model: ir.Model, names: Iterable[str]) -> None:
     for weight in weights:
         weight.const_value = None
     graph.inputs.extend(weights)
-    onnxscript.optimizer.optimize(model)
+    try:
+        onnxscript.optimizer.optimize(model)
+    except Exception as error:  # Its passes share no base class.
+        raise CaptureError(
+            f"onnxscript's optimizer failed: {first_line(causes(error)[-1])}. Convert it to .pt2, .pt or .py instead."
+        ) from error
     del graph.inputs[len(inputs) :]
     for weight, tensor in zip(weights, tensors, strict=True):
         weight.const_value = tensor
