@@ -25,14 +25,15 @@ COUNTED_LOOP = """go = Constant<value = bool {1}>() rounds = Constant<value = in
         d = Identity(c) f = Cast<to=1>(i) u = Add(s, f) t = Tanh(u) }>"""
 
 
+@pytest.mark.parametrize("suffix", [".py", ".pt2"])
 @pytest.mark.parametrize("body", [RESIZE, LEGACY_PAD, COUNTED_LOOP], ids=["resize", "pad", "loop"])
-def test_onnx_sizes_that_pass_through_tensors(tmp_path, body):
+def test_onnx_sizes_that_pass_through_tensors(tmp_path, body, suffix):
     text = f"g (float[n,3,10,10] x) => (float[n,2,?,?] y) {{ {body} y = Conv(h, w) }}"
     source = onnx_file(tmp_path / "source.onnx", text, **CONSTANTS)
-    path = jitkit.save(jitkit.load(source), tmp_path / "model.py").path
+    path = jitkit.save(jitkit.load(source), tmp_path / f"model{suffix}").path
     x = torch.randn(7, 3, 10, 10)
     assert_same(opened(path)(x), opened(source)(x))
-    assert ".item()" not in path.read_text()
+    assert b".item" not in path.read_bytes()
 
 
 def resized(self, x):

@@ -10,10 +10,12 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
@@ -24,6 +26,7 @@ from jitkit_converters.capture.errors import CaptureError
 _QUESTIONS = {"item", "tolist", "is_nonzero", "__bool__", "__int__", "__float__", "__index__"}
 _LITERALS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _MOST_STEPS = 200
+_TRACED_TOLIST = FakeTensor.tolist
 _current: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)
 
 
@@ -42,7 +45,7 @@ def with_known_numbers(forward: Callable[..., Any], original: nn.Module) -> Call
             recorder.note(tensor, _Recipe(None, (buffers[name], tensor, _version(tensor))))
         token = _current.set(recorder)
         try:
-            with recorder:
+            with recorder, patch.object(FakeTensor, "tolist", _tolist):
                 result = forward(module, *inputs)
         finally:
             _current.reset(token)
@@ -57,6 +60,13 @@ def with_known_numbers(forward: Callable[..., Any], original: nn.Module) -> Call
 def is_known(tensor: Tensor) -> bool:
     recorder = _current.get()
     return recorder is not None and recorder.value(tensor) is not None
+
+
+def _tolist(tensor: FakeTensor) -> Any:
+    """The tracer's tensors have their own `tolist`, which no mode sees."""
+    recorder = _current.get()
+    value = None if recorder is None else recorder.value(tensor)
+    return _TRACED_TOLIST(tensor) if value is None else _really(Tensor.tolist, value)
 
 
 @dataclass(eq=False)

@@ -25,19 +25,8 @@ aten = torch.ops.aten
 _ATTENTION = (aten.scaled_dot_product_attention.default, aten._scaled_dot_product_flash_attention_for_cpu.default)
 _WITHOUT_BATCHING_RULE = (*RECURRENT, *_ATTENTION)
 _ON_LAST_AXES = ("linear", "layer_norm", "rms_norm", "constant_pad_nd")
-_ALONG_AXES: tuple[str, ...] = (
-    "cat",
-    "stack",
-    "roll",
-    "split",
-    "split_with_sizes",
-    "chunk",
-    "unbind",
-    "squeeze",
-    "slice",
-    "select",
-)
-_ALONG_AXES += ("gather", "scatter", "scatter_add", "slice_scatter", "select_scatter")
+_ALONG_AXES = {"cat", "stack", "roll", "split", "split_with_sizes", "chunk", "unbind", "squeeze", "slice", "select"}
+_ALONG_AXES |= {"gather", "scatter", "scatter_add", "slice_scatter", "select_scatter"}
 _ON_ROWS = re.compile(
     r"conv.*|.*_pool\dd.*|upsample_.*|(group|instance)_norm|_native_batch_norm_legit_no_training|prelu|pad|pixel_.*"
 )
