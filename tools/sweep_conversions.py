@@ -158,12 +158,12 @@ def table(folder):
 
 
 def mnist(shared):
-    """Each float classifier whose accuracy the folder's README gives, on all test images."""
+    """Each float classifier in the folder's README, on all test images. Its own accuracy is as jitkit loads it."""
     with gzip.open(shared / "data/mnist/t10k-images-idx3-ubyte.gz") as images:
         pixels = torch.frombuffer(bytearray(images.read()[16:]), dtype=torch.uint8) / 255
     with gzip.open(shared / "data/mnist/t10k-labels-idx1-ubyte.gz") as stored:
         labels = torch.tensor(list(stored.read()[8:]))
-    rows = re.findall(r"^\| (`.*?`) \| (unit|mnist) \| ([\d.]+) \|", (shared / "models/README.md").read_text(), re.M)
+    rows = re.findall(r"^\| (`.*?`) \| (unit|mnist) \| ([\w.]+) \|", (shared / "models/README.md").read_text(), re.M)
     for names, normalize, published in rows:
         for name in (name for name in re.findall(r"`(.*?)`", names) if "quant" not in name):
             model = jitkit.load(shared / "models" / name)
@@ -171,7 +171,7 @@ def mnist(shared):
             x = (pixels if normalize == "unit" else (pixels - 0.1307) / 0.3081).reshape(-1, *shape)
             with tempfile.TemporaryDirectory() as folder, torch.no_grad():
                 paths = [model.save(Path(folder, "model" + suffix), x[:1]).path for suffix in targets_of(name)]
-                scores = {path.suffix: run(path, (x,)) for path in paths}
+                scores = {"own": tree_leaves(model(x))[0]} | {path.suffix: run(path, (x,)) for path in paths}
             measured = {suffix: f"{(each.argmax(1) == labels).double().mean():.2%}" for suffix, each in scores.items()}
             print(name, published, measured, flush=True)
 
