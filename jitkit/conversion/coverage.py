@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 from jitkit.conversion.samples import Samples
 from jitkit.isolation import evaluating
+from jitkit_converters.capture.nodes import graph_modules
 from jitkit_converters.capture.program import Capture, stored_tensors
 
 _COND = torch.ops.higher_order.cond
@@ -28,8 +29,7 @@ _FOR_OTHERS: list[Callable[[Tensor], Tensor]] = [torch.zeros_like, torch.ones_li
 def inputs_for_branches(captured: Capture, samples: Samples) -> tuple[list[tuple[Any, ...]], int]:
     """Inputs each of which takes a side that none before it took, and how many sides are left."""
     root = captured.program.graph_module
-    graphs = [module for module in root.modules() if isinstance(module, GraphModule)]
-    branches = [(module, node) for module in graphs for node in module.graph.nodes if node.target is _COND]
+    branches = [(module, node) for module in graph_modules(root) for node in module.graph.nodes if node.target is _COND]
     left = {module.get_submodule(side.target) for module, node in branches for side in node.args[1:3]}
     found = []
     for inputs in _candidates(samples):

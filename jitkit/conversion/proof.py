@@ -122,7 +122,7 @@ def _trials(module: nn.Module, samples: Samples, doubts: Doubts, drawn: bool = T
         else:
             plans.append((_with_value(samples, axis, size), samples.sizes(2), f"the input value {size}"))
     for seed, (source, sizes, doubt) in enumerate(plans):
-        for inputs in (source.make(sizes, seed if drawn else None), source.make(sizes, None)):
+        for inputs in (source.make(sizes, each) for each in ((seed, None) if drawn else (None,))):
             try:
                 expected = _copied(run(module, inputs))
             except Exception:  # What the model itself refuses, the new file need not take.

@@ -165,12 +165,7 @@ def _usual_images(module: nn.Module, found: tuple[Any, ...]) -> tuple[Tensor] | 
     if len(found) != 1 or not isinstance(found[0], Tensor) or found[0].dim() != 4 or found[0].shape[2] == _USUAL_SIDE:
         return None
     images = torch.rand(*found[0].shape[:2], _USUAL_SIDE, _USUAL_SIDE, generator=torch.Generator().manual_seed(0))
-    try:
-        with evaluating(module):
-            run(module, (images,))
-    except Exception:  # The model's own code may raise anything.
-        return None
-    return (images,)
+    return (images,) if _runs(module, (images,)) else None
 
 
 def _are_sequences(module: nn.Module, found: tuple[Any, ...]) -> bool:
@@ -179,9 +174,13 @@ def _are_sequences(module: nn.Module, found: tuple[Any, ...]) -> bool:
         return False
     if found[0].is_floating_point() or len({each.shape for each in found}) > 1:
         return False
+    return _runs(module, tuple(torch.cat([each, each[:, :3]], 1) for each in found))
+
+
+def _runs(module: nn.Module, inputs: tuple[Any, ...]) -> bool:
     try:
         with evaluating(module):
-            run(module, tuple(torch.cat([each, each[:, :3]], 1) for each in found))
+            run(module, inputs)
     except Exception:  # The model's own code may raise anything.
         return False
     return True

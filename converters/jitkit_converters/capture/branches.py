@@ -229,7 +229,7 @@ def _run(block: Block, given: Mapping[Step, Any]) -> list[Any]:
 def _cond(condition: Any, if_true: Body, if_false: Body, operands: list[Any]) -> Any:
     def side(body: Body, *given: Any) -> tuple[Any, ...]:
         results = _run(body.block, dict(zip(body.parameters, given, strict=True)))
-        return _apart(results, given, dense=True) or (torch.zeros(()),)
+        return tuple(map(_dense_copy, results)) or (torch.zeros(()),)
 
     if not isinstance(condition, Tensor):
         with nodes.noted(custom=nodes.FORMALITY):
@@ -237,19 +237,21 @@ def _cond(condition: Any, if_true: Body, if_false: Body, operands: list[Any]) ->
     sides = (lambda *given: side(if_true, *given)), (lambda *given: side(if_false, *given))
     # With autograd, `cond` refuses a side that updates a buffer, as BatchNorm does in training.
     with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.higher_order.cond(condition, *sides, _apart(operands, (), dense=False))
+        return torch.ops.higher_order.cond(condition, *sides, _apart(operands))
 
 
-def _apart(items: Sequence[Any], others: Sequence[Any], dense: bool) -> tuple[Any, ...]:
-    """`cond` demands tensors that share no memory, and results that are laid out alike on both sides."""
+def _apart(operands: Sequence[Any]) -> tuple[Any, ...]:
+    """`cond` demands operands that share no memory."""
     made: list[Any] = []
-    for item in items:
-        # Even a dense result is copied: a decomposition may lay it out anew.
-        if dense or any(shares_memory(item, other) for other in (*others, *made)):
-            with nodes.noted(custom=nodes.FORMALITY):
-                item = item.clone(memory_format=torch.contiguous_format)
-        made.append(item)
+    for item in operands:
+        made.append(_dense_copy(item) if any(shares_memory(item, other) for other in made) else item)
     return tuple(made)
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    """Both sides must lay out their results alike, also after a decomposition has laid out a dense one anew."""
+    with nodes.noted(custom=nodes.FORMALITY):
+        return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _unequal_outputs() -> CaptureError:

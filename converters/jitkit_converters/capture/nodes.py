@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx import traceback as fx_traceback
 
 Conditions = tuple[tuple[Node, bool], ...]
@@ -43,6 +43,11 @@ def require(condition: Any, message: str) -> None:
 def noted(**meta: Any) -> AbstractContextManager[Any]:
     """Gives the nodes that are traced within it this metadata."""
     return patch.object(fx_traceback, "current_meta", {key: each for key, each in meta.items() if each is not None})
+
+
+def graph_modules(root: GraphModule) -> list[GraphModule]:
+    """`root`, and the sides of its branches at any depth."""
+    return [module for module in root.modules() if isinstance(module, GraphModule)]
 
 
 def conditions(node: Node) -> Conditions:

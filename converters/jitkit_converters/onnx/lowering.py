@@ -79,7 +79,7 @@ class _Writer:
             self._fetches.insert(0, (f"    device = {anchor}.device", ""))
         self.lines[1:1] = self._fetches
 
-    def _function(self, name: str, graph: Graph, indent: str, is_loop: bool = False) -> None:
+    def _function(self, name: str, graph: Graph, indent: str) -> None:
         parameters = [self._new(value, "x") for value in graph.inputs]
         self.lines.append((f"{indent}def {name}({', '.join(parameters if indent else ['self', *parameters])}):", ""))
         indent += "    "
@@ -91,19 +91,11 @@ class _Writer:
             freed = f"; del {', '.join(done)}" if done else ""
             self.lines.append((f"{indent}{statement}{freed}  # {ascii(node.label[:200])[1:-1]}", node.label))
         results = [self._result(value) for value in graph.outputs]
-        if is_loop:
-            results[0] = self._condition(graph.outputs[0])
         self.lines.append((f"{indent}return ({''.join(f'{result}, ' for result in results).rstrip()})", ""))
 
     def _result(self, value: str) -> str:
         stored = value in self._constants or value in self._plan.roles.weights or value in self._plan.roles.statistics
         return f"{self._tensor(value)}.clone()" if stored else self._tensor(value)
-
-    def _condition(self, value: str) -> str:
-        """A tracer knows the value of a tensor that is made from a literal, and not that of a buffer."""
-        if value in self._constants and self._constants[value].numel() == 1:
-            return f"torch.tensor({self._python(value)}, device={self._device()})"
-        return self._tensor(value)
 
     def _statement(self, node: Node, indent: str) -> str:
         function = node.step or (node.operator and node.operator.function)
@@ -127,8 +119,6 @@ class _Writer:
                 is_known or index in node.static or (operator and index in operator.scalars and self._is_number(value))
             ):
                 yield self._python(value)
-            elif node.step is control.loop and index == 1:
-                yield self._condition(value)
             else:
                 yield self._tensor(value)
 
@@ -140,7 +130,7 @@ class _Writer:
                 yield f"{name}={self._literal(value)}"
         for name, body in node.bodies.items():
             function = self._new(f"{node.key}\0{name}", name)
-            self._function(function, body, indent, is_loop=node.step is control.loop)
+            self._function(function, body, indent)
             yield f"{name}={function}"
         if "num_results" in accepted:
             yield f"num_results={len(node.outputs)}"

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from jitkit_converters.capture.program import Capture, CaptureError, first_line, quiet
+from jitkit_converters.capture.errors import CaptureError, first_line
+from jitkit_converters.capture.nodes import graph_modules
+from jitkit_converters.capture.program import Capture, quiet
 from jitkit_converters.hub import Finding
 
 _SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -22,8 +23,8 @@ _SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 def write(capture: Capture, path: Path, metadata: str | None) -> list[Finding]:
     program = copy.copy(capture.program)
     symbols: set[object] = set()
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+    for module in graph_modules(program.graph_module):
+        for node in module.graph.nodes:
             values = tree_leaves(node.meta.get("val"))
             symbols.update(free_symbols([value for value in values if isinstance(value, _SYMBOLIC)]))
             for key in ("stack_trace", "from_node"):  # These hold paths of this machine.

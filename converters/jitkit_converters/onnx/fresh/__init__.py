@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 
 from jitkit_converters.capture.errors import CaptureError, causes, first_line
 from jitkit_converters.capture.names import unused
+from jitkit_converters.capture.nodes import graph_modules
 from jitkit_converters.capture.program import Capture, quiet
 from jitkit_converters.hub import Finding
 from jitkit_converters.onnx.fresh.attention import prepare_attention
@@ -36,7 +37,7 @@ def write(capture: Capture, path: Path, metadata: str | None, opset: int | None 
     opset = opset or EXPORTED
     with quiet():
         enforce_checks(capture.program)
-        for module in _graph_modules(capture.program):
+        for module in graph_modules(capture.program.graph_module):
             prepare_attention(module)
         with _dropout_switched_on(capture.program), _numbers_before_branches(capture.program):
             model = _translate(capture, max(opset, EXPORTED))
@@ -66,15 +67,11 @@ def _save_checked(model: ir.Model, path: Path) -> None:
         raise CaptureError(f"the result does not pass ONNX's checker: {first_line(error)}") from error
 
 
-def _graph_modules(program: ExportedProgram) -> list[GraphModule]:
-    return [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
-
-
 @contextmanager
 def _dropout_switched_on(program: ExportedProgram) -> Iterator[None]:
     """The exporter removes dropout that is off, and then the file would train without it."""
     targets = (aten.dropout.default, aten.dropout_.default)
-    graphs = _graph_modules(program)
+    graphs = graph_modules(program.graph_module)
     dropouts = [node for module in graphs for node in module.graph.nodes if node.target in targets]
     idle = [node for node in dropouts if 0 < node.args[1] < 1 and not node.args[2]]
 

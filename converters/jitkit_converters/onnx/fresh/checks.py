@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Node, map_arg
 
 from jitkit_converters.capture import nodes
 from jitkit_converters.capture.errors import CaptureError
@@ -17,11 +17,10 @@ aten = torch.ops.aten
 
 def enforce_checks(program: ExportedProgram) -> None:
     """A graph's first result becomes row 0 of a stack of one, or where a check fails row 1, which runtimes refuse."""
-    for module in program.graph_module.modules():
-        if isinstance(module, GraphModule):
-            for check in module.graph.find_nodes(op="call_function", target=aten._assert_async.msg):
-                _enforce(check)
-            module.recompile()
+    for module in nodes.graph_modules(program.graph_module):
+        for check in module.graph.find_nodes(op="call_function", target=aten._assert_async.msg):
+            _enforce(check)
+        module.recompile()
     outputs = program.graph.output_node().args[0]
     for spec, output in zip(program.graph_signature.output_specs, outputs, strict=True):
         if isinstance(output, Node):
