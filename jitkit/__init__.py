@@ -7,30 +7,30 @@ from jitkit_converters.errors import JitkitError as JitkitError
 from jitkit_converters.errors import UnsupportedError as UnsupportedError
 
 if TYPE_CHECKING:
-    from jitkit.checks.gradients import GradientCheck as GradientCheck
-    from jitkit.checks.gradients import check_gradients as check_gradients
+    from jitkit.builder.building import new as new
+    from jitkit.checks.doctor.gradients import GradientCheck as GradientCheck
+    from jitkit.checks.doctor.gradients import check_gradients as check_gradients
     from jitkit.checks.values import intermediates as intermediates
-    from jitkit.conversion import load_weights as load_weights
-    from jitkit.conversion import save as save
+    from jitkit.core.progress import Progress as Progress
     from jitkit.data.reading import from_arrays as from_arrays
     from jitkit.data.reading import load_data as load_data
     from jitkit.data.reading import load_images as load_images
     from jitkit.data.split import Data as Data
     from jitkit.data.split import Split as Split
-    from jitkit.evaluation import evaluate as evaluate
-    from jitkit.layers.building import new as new
-    from jitkit.metrics import Evaluation as Evaluation
+    from jitkit.inference.evaluation import evaluate as evaluate
+    from jitkit.inference.prediction import Prediction as Prediction
+    from jitkit.inference.prediction import predict as predict
     from jitkit.model import Model as Model
     from jitkit.model import load as load
-    from jitkit.prediction import Prediction as Prediction
-    from jitkit.prediction import predict as predict
-    from jitkit.progress import Progress as Progress
-    from jitkit.saving import Saved as Saved
+    from jitkit.saving.conversion import load_weights as load_weights
+    from jitkit.saving.conversion import save as save
+    from jitkit.saving.same_format import Saved as Saved
+    from jitkit.tasks.metrics import Evaluation as Evaluation
     from jitkit.training.fit import fit as fit
     from jitkit.training.history import DivergedError as DivergedError
     from jitkit.training.history import Epoch as Epoch
     from jitkit.training.history import History as History
-    from jitkit_converters.hub import Finding as Finding
+    from jitkit_converters.protocol import Finding as Finding
 
 __version__ = "0.1.0"
 
@@ -39,27 +39,27 @@ _EXPORTS = {
     "Data": "jitkit.data.split",
     "DivergedError": "jitkit.training.history",
     "Epoch": "jitkit.training.history",
-    "Evaluation": "jitkit.metrics",
-    "Finding": "jitkit_converters.hub",
+    "Evaluation": "jitkit.tasks.metrics",
+    "Finding": "jitkit_converters.protocol",
     "History": "jitkit.training.history",
-    "GradientCheck": "jitkit.checks.gradients",
+    "GradientCheck": "jitkit.checks.doctor.gradients",
     "Model": "jitkit.model",
-    "Prediction": "jitkit.prediction",
-    "Progress": "jitkit.progress",
-    "Saved": "jitkit.saving",
+    "Prediction": "jitkit.inference.prediction",
+    "Progress": "jitkit.core.progress",
+    "Saved": "jitkit.saving.same_format",
     "Split": "jitkit.data.split",
-    "check_gradients": "jitkit.checks.gradients",
-    "evaluate": "jitkit.evaluation",
+    "check_gradients": "jitkit.checks.doctor.gradients",
+    "evaluate": "jitkit.inference.evaluation",
     "fit": "jitkit.training.fit",
     "from_arrays": "jitkit.data.reading",
     "intermediates": "jitkit.checks.values",
     "load": "jitkit.model",
     "load_data": "jitkit.data.reading",
     "load_images": "jitkit.data.reading",
-    "new": "jitkit.layers.building",
-    "load_weights": "jitkit.conversion",
-    "save": "jitkit.conversion",
-    "predict": "jitkit.prediction",
+    "new": "jitkit.builder.building",
+    "load_weights": "jitkit.saving.conversion",
+    "save": "jitkit.saving.conversion",
+    "predict": "jitkit.inference.prediction",
 }
 if not TYPE_CHECKING:
     __all__ = ["JitkitError", "UnsupportedError", *_EXPORTS]

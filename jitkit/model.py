@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor, nn
 
-from jitkit.devices import resolve_device
-from jitkit.fixed_batch import at_any_batch_size, batch_findings
-from jitkit.record import Record
-from jitkit.state import ATTRIBUTE, ModelState
-from jitkit.state import state_of as state_of
+from jitkit.core.devices import resolve_device
+from jitkit.core.metadata import ModelMetadata
+from jitkit.core.state import ATTRIBUTE, ModelState
+from jitkit.core.state import state_of as state_of
+from jitkit.runtime.fixed_batch import at_any_batch_size, batch_findings
 from jitkit_converters import formats
 from jitkit_converters.errors import JitkitError, listed
-from jitkit_converters.hub import Finding, Loaded, Signature
+from jitkit_converters.protocol import Finding, Loaded, Signature
 
 if TYPE_CHECKING:
-    from jitkit.saving import Saved
+    from jitkit.saving.same_format import Saved
 
 
 class Model(nn.Module):
@@ -39,7 +39,7 @@ class Model(nn.Module):
 
     def save(self, path: str | os.PathLike[str], example_inputs: Any = None) -> Saved:
         """Write, check and rename into place. The suffix picks the format; in the file's own, only weights change."""
-        from jitkit.saving import save_model
+        from jitkit.saving.same_format import save_model
 
         return save_model(self, Path(path), example_inputs)
 
@@ -62,7 +62,7 @@ def adopt(loaded: Loaded, path: Path) -> Model:
     state = ModelState(path, loaded, findings=tuple(_check_finite(module)))
     if loaded.metadata is not None:
         try:
-            state.record = Record.from_json(loaded.metadata)
+            state.metadata = ModelMetadata.from_json(loaded.metadata)
         except JitkitError as error:
             message = f"jitkit's record in the file is ignored: {error}. Give --normalize, or upgrade jitkit."
             state.findings += (Finding("record_unreadable", message),)

@@ -12,8 +12,8 @@ from PIL import Image
 
 import jitkit
 from jitkit.training.recipe import Recipe
-from tests.samples import DIGITS, bars, onnx_file, run
-from tools import command_page
+from tests.support.samples import DIGITS, bars, onnx_file, run
+from tools.docs import command_page
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "SECURITY.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,7 +48,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     write_the_readers_files(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("jitkit_converters.onnx.registry.OPERATORS", copied_operators())
+    monkeypatch.setattr("jitkit_converters.onnx.ops.registry.OPERATORS", copied_operators())
     names = {}
     for language, code in examples(page):
         if language == "python":
@@ -60,7 +60,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 def copied_operators():
     """An example registers one, which other tests must not see."""
-    from jitkit_converters.onnx import ops, registry  # noqa: F401
+    from jitkit_converters.onnx.ops import registry
 
     return dict(registry.OPERATORS)
 
@@ -72,7 +72,7 @@ def test_links_lead_to_files(page):
 
 
 def test_the_page_of_commands_is_current():
-    assert command_page.PAGE.read_text() == command_page.page(), "run python -m tools.command_page"
+    assert command_page.PAGE.read_text() == command_page.page(), "run python -m tools.docs.command_page"
 
 
 def test_the_reference_has_every_public_name_and_setting():

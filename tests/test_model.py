@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import jitkit
-from jitkit import saving
-from jitkit.data.normalization import PRESETS
-from jitkit.record import Record
-from jitkit.state import record_of
-from tests.samples import DIGITS, digits_twin, mlp_file, onnx_file
+from jitkit.core.metadata import ModelMetadata
+from jitkit.core.state import metadata_of
+from jitkit.modalities.image.normalization import PRESETS
+from jitkit.saving import same_format as saving
+from tests.support.samples import DIGITS, digits_twin, mlp_file, onnx_file
 
 
 def test_a_loaded_model_is_the_module_that_was_traced():
@@ -49,8 +49,8 @@ def test_a_missing_device_is_refused():
 
 @pytest.mark.parametrize("name", ["record-1.onnx", "record-1.pt"])
 def test_a_stored_record_of_version_1_opens_whole(fixtures, name):
-    record = record_of(jitkit.load(fixtures / "stored" / name))
-    assert record == Record(PRESETS["mnist"], (64,), ("a", "b", "c", "d"), "cross-entropy")
+    record = metadata_of(jitkit.load(fixtures / "stored" / name))
+    assert record == ModelMetadata(PRESETS["mnist"], (64,), ("a", "b", "c", "d"), "cross-entropy")
 
 
 @pytest.mark.parametrize("text", ['{"version": 99}', "{", "[]", '{"version": 1, "classes": [1]}'])

@@ -10,7 +10,7 @@ from jitkit_converters.detection import detect
 from jitkit_converters.errors import JitkitError
 
 if TYPE_CHECKING:
-    from jitkit_converters.hub import Loaded
+    from jitkit_converters.protocol import Loaded
 
 FORMATS = {
     "torchscript": (".pt", ".pth", ".ptl", ".ts", ".jit", ".torchscript"),

@@ -6,7 +6,7 @@ from itertools import chain
 
 from torch import Tensor, nn
 
-from jitkit.state import name_of
+from jitkit.core.state import name_of
 from jitkit_converters.errors import JitkitError, listed
 
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from jitkit.adapt.usage import batch_norms, requiring_grad
-from jitkit.graph.scores import Ending
-from jitkit.isolation import evaluating, unchanged
-from jitkit.state import find_state, name_of
+from jitkit.core.isolation import evaluating, unchanged
+from jitkit.core.state import find_state, name_of
+from jitkit.probing.outputs import OutputSpec
 from jitkit_converters.errors import JitkitError
 
 _SPLITS = 2
@@ -29,31 +29,33 @@ class Head:
     width: int
 
 
-def find_head(model: nn.Module, inputs: tuple[Any, ...], ending: Ending) -> Head | None:
+def find_head(model: nn.Module, inputs: tuple[Any, ...], ending: OutputSpec) -> Head | None:
     """None where no layer of its own makes the scores."""
     candidates = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
-    if ending.width > 1:
-        candidates = {name: p for name, p in candidates.items() if ending.width in p.shape}
+    if ending.num_classes > 1:
+        candidates = {name: p for name, p in candidates.items() if ending.num_classes in p.shape}
     with unchanged(model), requiring_grad(model, candidates.values()), torch.enable_grad():
         model.eval()
         logits = ending.logits(model, *inputs)
         if not logits.requires_grad:
             return None
-        axes = _by_gradient(logits, candidates) if ending.width > 1 else _nearest(logits, candidates)
-    return Head(axes, ending.width) if any(candidates[name].numel() > ending.width for name in axes) else None
+        axes = _by_gradient(logits, candidates) if ending.num_classes > 1 else _nearest(logits, candidates)
+    return (
+        Head(axes, ending.num_classes) if any(candidates[name].numel() > ending.num_classes for name in axes) else None
+    )
 
 
-def required_head(model: nn.Module, inputs: tuple[Any, ...], ending: Ending) -> Head:
+def required_head(model: nn.Module, inputs: tuple[Any, ...], ending: OutputSpec) -> Head:
     head = find_head(model, inputs, ending)
     if head is None:
         raise JitkitError(
             f"Cannot find the last layer of {name_of(model)}: no dense layer or convolution of its own makes its "
-            f"{ending.width} outputs. `jitkit inspect` lists the parameters, and --freeze picks among them."
+            f"{ending.num_classes} outputs. `jitkit inspect` lists the parameters, and --freeze picks among them."
         )
     return head
 
 
-def replace_head(model: nn.Module, inputs: tuple[Any, ...], ending: Ending, width: int, seed: int) -> None:
+def replace_head(model: nn.Module, inputs: tuple[Any, ...], ending: OutputSpec, width: int, seed: int) -> None:
     """Give `model` a fresh last layer with `width` outputs, in place."""
     head = required_head(model, inputs, ending)
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
@@ -68,8 +70,8 @@ def replace_head(model: nn.Module, inputs: tuple[Any, ...], ending: Ending, widt
         for name, tensor in fresh.items():
             tensors[name].data, tensors[name].grad = tensor, None
     else:
-        state.loaded = state.loaded.origin.resize_head(model, fresh, head.width, width)
-        state.record = replace(state.record, classes=None, loss=None)
+        state.loaded = state.loaded.source_file.resize_head(model, fresh, head.width, width)
+        state.metadata = replace(state.metadata, classes=None, loss=None)
     _check_resized(model, inputs, ending, width)
 
 
@@ -126,7 +128,7 @@ def _fresh(old: Tensor, axis: int, width: int, generator: torch.Generator) -> Te
     return ((torch.rand(shape, generator=generator) * 2 - 1) * 0.1 / math.sqrt(fan_in)).to(old)
 
 
-def _check_resized(model: nn.Module, inputs: tuple[Any, ...], ending: Ending, width: int) -> None:
+def _check_resized(model: nn.Module, inputs: tuple[Any, ...], ending: OutputSpec, width: int) -> None:
     try:
         with evaluating(model):
             shape = ending.scores(model(*inputs)).shape
@@ -136,4 +138,6 @@ def _check_resized(model: nn.Module, inputs: tuple[Any, ...], ending: Ending, wi
         if shape[-1] == width:
             return
         problem = f"it returns the shape {list(shape)}"
-    raise JitkitError(f"{name_of(model)} repeats its {ending.width} outputs where --new-head cannot follow: {problem}")
+    raise JitkitError(
+        f"{name_of(model)} repeats its {ending.num_classes} outputs where --new-head cannot follow: {problem}"
+    )

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from jitkit.graph.intercept import call_name
-from jitkit.isolation import evaluating
+from jitkit.core.intercept import call_name
+from jitkit.core.isolation import evaluating
+from jitkit_converters.torch_compat import tree_leaves
 
 _LAYERS = {"linear", "addmm", "mm", "matmul", "bmm", "baddbmm", "einsum", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 _LAYERS |= {"convolution", "multi_head_attention_forward"}

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from jitkit.graph.intercept import running_statistics
-from jitkit.isolation import evaluating
+from jitkit.core.intercept import running_statistics
+from jitkit.core.isolation import evaluating
 
 
 @contextmanager

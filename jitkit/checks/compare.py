@@ -12,26 +12,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from jitkit.conversion.proof import tolerance_of
-from jitkit.conversion.samples import samples_for
-from jitkit.conversion.targets import run_source
-from jitkit.data.batches import ImageBatches
-from jitkit.data.layout import choose_layout
+from jitkit.core.difference import difference
+from jitkit.core.isolation import evaluating
+from jitkit.core.progress import Progress
+from jitkit.core.state import find_state, metadata_of
 from jitkit.data.split import Data
-from jitkit.difference import difference
-from jitkit.evaluation import open_runtime
-from jitkit.isolation import evaluating
-from jitkit.padding import with_padding
-from jitkit.presets import Sample
-from jitkit.probes import GivenShapes, working_inputs
-from jitkit.progress import Progress
-from jitkit.state import find_state, record_of
-from jitkit.task import Feeding, choose_preprocessing, image_ending
-from jitkit_converters.capture.errors import first_line
-from jitkit_converters.capture.program import plain_output
+from jitkit.inference.runtimes import open_runtime
+from jitkit.modalities.image.layout import choose_layout
+from jitkit.modalities.image.presets import Sample
+from jitkit.probing.inputs import GivenShapes, working_inputs
+from jitkit.probing.padding import with_padding
+from jitkit.probing.samples import samples_for
+from jitkit.saving.targets import run_source
+from jitkit.saving.verification import tolerance_of
+from jitkit.tasks.batches import ImageBatches
+from jitkit.tasks.binding import PreprocessOptions, choose_preprocessing, image_ending
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.export.errors import first_line
+from jitkit_converters.export.program import plain_output
+from jitkit_converters.torch_compat import tree_leaves, tree_map_only
 
 _BATCH_SIZES = (1, 2, 5, 8)
 
@@ -87,14 +87,14 @@ def compare(
     second: str | os.PathLike[str],
     data: Data | None = None,
     *,
-    feeding: Feeding | None = None,
+    feeding: PreprocessOptions | None = None,
     tolerance: float | None = None,
     batch_size: int = 256,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> Comparison:
     """Run both files on the same inputs: the test split of `data`, or made-up ones. A .py file is run as Python."""
-    feeding, progress = feeding or Feeding(), progress or Progress()
+    feeding, progress = feeding or PreprocessOptions(), progress or Progress()
     sides = _open(Path(first), progress), _open(Path(second), progress)
     batches: Iterable[tuple[Any, ...]]
     if data is None:
@@ -127,7 +127,9 @@ def _made_up(sides: tuple[_Side, _Side], shapes: GivenShapes, seed: int) -> list
     def tells_its_inputs(side: _Side) -> bool:
         state = find_state(side.model)
         specs = state.loaded.signature.inputs if state else ()
-        return bool(state and (state.loaded.example_inputs or state.record.input_shape or any(s.shape for s in specs)))
+        return bool(
+            state and (state.loaded.example_inputs or state.metadata.input_shape or any(s.shape for s in specs))
+        )
 
     guide = min(sides, key=lambda side: (not tells_its_inputs(side), find_state(side.model) is None))
     samples = samples_for(guide.model, working_inputs(guide.model, shapes, seed), shapes)
@@ -149,17 +151,17 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _from_data(
-    sides: tuple[_Side, _Side], data: Data, feeding: Feeding, batch_size: int, progress: Progress
+    sides: tuple[_Side, _Side], data: Data, feeding: PreprocessOptions, batch_size: int, progress: Progress
 ) -> Iterator[tuple[Any, ...]]:
     split = next(split for split in (data.test, data.val, data.train) if split is not None)
-    model = max((side.model for side in sides), key=lambda m: (bool(record_of(m).normalization), bool(find_state(m))))
+    model = max((side.model for side in sides), key=lambda m: (bool(metadata_of(m).normalization), bool(find_state(m))))
     layout = choose_layout(model, split.images.shape, feeding.shapes, progress)
     try:
         ending = image_ending(model, layout, feeding, 0, progress)
     except JitkitError:
         ending = None  # Only a classifier's accuracy can pick a preset, and any will do to compare others.
     if ending is None and feeding.normalize == "auto" and feeding.mean is None and feeding.std is None:
-        feeding = replace(feeding, normalize=record_of(model).normalization or "unit")
+        feeding = replace(feeding, normalize=metadata_of(model).normalization or "unit")
     sample = Sample.of(split, layout, labelled=False)
     preprocessing = choose_preprocessing(model, layout, ending, feeding, sample, progress)  # type: ignore[arg-type]
     return (batch.inputs for batch in ImageBatches(split, preprocessing, batch_size, torch.device("cpu")).epoch())

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from jitkit.batching import Batch
-from jitkit.checks.verdict import reason_of
-from jitkit.isolation import evaluating
-from jitkit.probes import GivenShapes, make_inputs, working_inputs
-from jitkit.state import find_state, name_of
+from jitkit.checks.doctor.verdict import reason_of
+from jitkit.core.isolation import evaluating
+from jitkit.core.state import find_state, name_of
+from jitkit.probing.inputs import GivenShapes, make_inputs, working_inputs
+from jitkit.runtime.batching import Batch
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.hub import Axis
+from jitkit_converters.protocol import Axis
 
 
 def runnable_inputs(model: nn.Module, input_shapes: GivenShapes = None, seed: int = 0) -> tuple[Any, ...]:

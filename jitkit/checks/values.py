@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from jitkit import batching
-from jitkit.graph.intercept import call_name
-from jitkit.isolation import evaluating
-from jitkit.state import find_state, name_of, state_of
+from jitkit.core.intercept import call_name
+from jitkit.core.isolation import evaluating
+from jitkit.core.state import find_state, name_of, state_of
+from jitkit.runtime import batching
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.torch_compat import tree_leaves, tree_map_only
 
 Values = tuple[Any, dict[str, Any]]
 

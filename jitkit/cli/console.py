@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import click
 
 from jitkit.cli import output
-from jitkit.progress import Progress
+from jitkit.core.progress import Progress
 
 if TYPE_CHECKING:
-    from jitkit.metrics import Evaluation
+    from jitkit.tasks.metrics import Evaluation
     from jitkit.training.history import Epoch
 
 _ROWS = 24

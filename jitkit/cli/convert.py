@@ -42,9 +42,9 @@ def command(
     """
     if partial and weights is None:
         raise click.UsageError("--partial goes with --weights.")
-    from jitkit.conversion import load_weights, save
+    from jitkit.core.state import state_of
     from jitkit.model import load
-    from jitkit.state import state_of
+    from jitkit.saving.conversion import load_weights, save
 
     model = load(source)
     state = state_of(model)

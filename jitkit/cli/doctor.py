@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from jitkit.checks.verdict import Verdict
+from jitkit.checks.doctor.verdict import Verdict
 from jitkit.cli import options, output
 
 _MARKS = {"passed": "ok", "note": "note", "failed": "FAILED"}
@@ -25,10 +25,10 @@ def command(path: Path | None, input_shapes: tuple[str, ...], device: str, seed:
 
     Every device is checked, or the one that --device names. The exit status is 1 if a check fails.
     """
-    from jitkit.checks import machine
-    from jitkit.checks.diagnosis import Diagnosis
+    from jitkit.checks.doctor import machine
+    from jitkit.checks.doctor.diagnosis import Diagnosis
     from jitkit.checks.inputs import runnable_inputs, spelled_inputs
-    from jitkit.devices import resolve_device
+    from jitkit.core.devices import resolve_device
     from jitkit.model import findings_of, load
 
     chosen = resolve_device(device)

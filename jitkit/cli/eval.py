@@ -14,7 +14,7 @@ from jitkit.cli.data_options import data_options
 from jitkit_converters.errors import JitkitError
 
 if TYPE_CHECKING:
-    from jitkit.metrics import Evaluation
+    from jitkit.tasks.metrics import Evaluation
 
 _CLASS_ROWS = 50
 _CONFUSION_COLUMNS = 20
@@ -39,11 +39,11 @@ def command(
     model: Path, data: Path, split: str | None, report: Path | None, data_settings: dict[str, Any], **settings: Any
 ) -> dict[str, Any]:
     """Measure MODEL on DATA, with no training."""
+    from jitkit.core.atomic import check_writable
     from jitkit.data.reading import load_data
     from jitkit.data.split import Data
-    from jitkit.evaluation import evaluate, measured_split
+    from jitkit.inference.evaluation import evaluate, measured_split
     from jitkit.reports.page import write_report
-    from jitkit.saving import check_writable
     from jitkit_converters.detection import detect
 
     detect(model)  # Before the data, which takes longer to read.

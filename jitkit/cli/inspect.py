@@ -14,8 +14,8 @@ import click
 from jitkit.cli import options, output
 
 if TYPE_CHECKING:
-    from jitkit.checks.inspection import HeadSummary, Inspection, Port
-    from jitkit.checks.outline import Layer
+    from jitkit.checks.inspect.inspection import HeadSummary, Inspection, Port
+    from jitkit.checks.inspect.outline import Layer
 
 _MOST_ROWS = 48
 _MOST_CHARACTERS = 64
@@ -30,13 +30,13 @@ _WIDTH = 116
 @options.reporting
 def command(path: Path, input_shapes: tuple[str, ...], everything: bool, code: bool) -> dict[str, Any]:
     """Show what is in a model file: its inputs, layers, parameters and findings."""
-    from jitkit.checks.inspection import inspect_file
+    from jitkit.checks.inspect.inspection import inspect_file
+    from jitkit.core.state import state_of
     from jitkit.model import load
-    from jitkit.state import state_of
 
     if code:
         model = load(path)
-        text = state_of(model).loaded.origin.code(model)
+        text = state_of(model).loaded.source_file.code(model)
         output.say(text)
         return {"format": state_of(model).format, "code": text}
     found = inspect_file(path, input_shapes)

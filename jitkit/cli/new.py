@@ -34,8 +34,8 @@ def command(layers: str, target: Path, init: str, seed: int) -> dict[str, Any]:
     relu, leakyrelu [SLOPE], relu6, elu, gelu, silu, hardswish, softplus,
     sigmoid, tanh, softmax, logsoftmax
     """
-    from jitkit.layers.building import new
-    from jitkit.layers.kinds import spelled
+    from jitkit.builder.building import new
+    from jitkit.builder.kinds import spelled
 
     network = new(layers, init=init, seed=seed)
     saved = network.save(target)

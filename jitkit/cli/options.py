@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from jitkit.cli import output, process
-from jitkit.data.normalization import PRESETS
+from jitkit.modalities.image.normalization import PRESETS
 from jitkit_converters.errors import JitkitError
 
 Command = Callable[..., Any]
@@ -86,7 +86,7 @@ def numbers(context: click.Context, parameter: click.Parameter, text: str | None
 
 def _shapes(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
     if texts:
-        from jitkit.probes import parse_shape
+        from jitkit.probing.inputs import parse_shape
 
         try:
             for text in texts:

@@ -26,10 +26,10 @@ def command(
     model: Path, inputs: tuple[Path, ...], table: Path | None, data_settings: dict[str, Any], **settings: Any
 ) -> dict[str, Any]:
     """Classify image files, folders and arrays."""
+    from jitkit.core.atomic import check_writable
     from jitkit.data.reading import load_images
-    from jitkit.prediction import predict
+    from jitkit.inference.prediction import predict
     from jitkit.reports.table import write_table
-    from jitkit.saving import check_writable
     from jitkit_converters.detection import detect
 
     detect(model)  # Before the images, which take longer to read.

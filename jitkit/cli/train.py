@@ -12,7 +12,7 @@ from jitkit.cli import options, output, process
 from jitkit.cli.console import Console, headline
 from jitkit.cli.data_options import data_options
 from jitkit.cli.recipe_options import recipe_of, recipe_options
-from jitkit.progress import Silent
+from jitkit.core.progress import Silent
 from jitkit.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -57,28 +57,28 @@ def train(
     data_settings: dict[str, Any] | None = None,
     **feeding: Any,
 ) -> dict[str, Any]:
+    from jitkit.core.atomic import check_writable
     from jitkit.data.reading import load_data
     from jitkit.model import findings_of, load
     from jitkit.reports.curves import logged_to
     from jitkit.reports.page import write_report
-    from jitkit.saving import check_writable
-    from jitkit.task import Feeding
-    from jitkit.training import processes
+    from jitkit.tasks.binding import PreprocessOptions
+    from jitkit.training import distributed
     from jitkit.training.job import Request
     from jitkit.training.tuning import tune
 
     first, console = process.is_first(), Console()
-    with processes.joined(device) as chosen, logged_to(tensorboard if first else None) as log:
+    with distributed.joined(device) as chosen, logged_to(tensorboard if first else None) as log:
         loaded = load(model, chosen)
-        processes.from_first(lambda: check_writable(target, sparing=(data,)))
+        distributed.from_first(lambda: check_writable(target, sparing=(data,)))
         if report is not None:
-            processes.from_first(lambda: check_writable(report, sparing=(model, data, target)))
+            distributed.from_first(lambda: check_writable(report, sparing=(model, data, target)))
         if first:
             output.show_findings(findings_of(loaded))
         splits = load_data(data, **(data_settings or {}))
         if recipe.fast:
             process.keep_freed_memory()
-        request = Request(recipe, Feeding(**feeding), loss, checkpoint_dir, console if first else Silent())
+        request = Request(recipe, PreprocessOptions(**feeding), loss, checkpoint_dir, console if first else Silent())
         tuned = tune(loaded, splits, target, request, resume, log)
     if tuned is None:
         return {}

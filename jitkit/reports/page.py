@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 from PIL import Image
 
+from jitkit.core.atomic import staged
 from jitkit.data.split import Split
-from jitkit.metrics import Evaluation, Mistake
 from jitkit.reports.chart import line_chart
-from jitkit.saving import staged
+from jitkit.tasks.metrics import Evaluation, Mistake
 from jitkit.training.history import History
 from jitkit.training.recipe import Recipe
 

@@ -4,8 +4,8 @@ import csv
 from collections.abc import Sequence
 from pathlib import Path
 
-from jitkit.prediction import Prediction
-from jitkit.saving import staged
+from jitkit.core.atomic import staged
+from jitkit.inference.prediction import Prediction
 
 
 def write_table(path: Path, predictions: Sequence[Prediction]) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitkit.data.batches import ImageBatches
-from jitkit.graph.prefix import Halves, cut, holds
-from jitkit.graph.programs import Programs
-from jitkit.isolation import unchanged
+from jitkit.core.isolation import unchanged
+from jitkit.speed.graph_cache import GraphCache
+from jitkit.speed.prefix import Halves, cut, holds
+from jitkit.tasks.batches import ImageBatches
 from jitkit.training.network import Network
 from jitkit.training.recipe import Recipe
 
@@ -31,7 +31,7 @@ class Paths:
 def accelerate(network: Network, train: ImageBatches, val: ImageBatches | None, recipe: Recipe, relay: bool) -> Paths:
     """With `relay`, weights may change their layout in memory while an epoch runs."""
     rewrite = recipe.fast and recipe.precision == "fp32" and not recipe.compile
-    programs = Programs(network.model, network.plain, rewrite)
+    programs = GraphCache(network.model, network.plain, rewrite)
     budget = recipe.cache_mb << 20
     training = _prepare(network, programs, train, recipe, budget, training=True)
     budget -= sum(feature.nbytes for feature in train.features or ())
@@ -43,7 +43,7 @@ def accelerate(network: Network, train: ImageBatches, val: ImageBatches | None, 
 
 
 def _prepare(
-    network: Network, programs: Programs, batches: ImageBatches, recipe: Recipe, budget: int, *, training: bool
+    network: Network, programs: GraphCache, batches: ImageBatches, recipe: Recipe, budget: int, *, training: bool
 ) -> Forward:
     partly_frozen = any(treatment == "frozen" for _, _, treatment in network.rows())
     with unchanged(network.model), torch.set_grad_enabled(training):
@@ -62,7 +62,7 @@ def _prepare(
     return programs
 
 
-def _cache_prefix(network: Network, programs: Programs, batches: ImageBatches, budget: int) -> Forward | None:
+def _cache_prefix(network: Network, programs: GraphCache, batches: ImageBatches, budget: int) -> Forward | None:
     """Gives `batches` the features of its samples, and returns what takes those; or None, and changes nothing."""
     changing = [*network.optimized().values(), *network.changing_buffers]
     halves: dict[int, Halves] = {}

@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from jitkit.data.batches import tensor_bytes
-from jitkit.saving import check_writable, staged
+from jitkit.core.atomic import check_writable, staged
+from jitkit.tasks.batches import tensor_bytes
 from jitkit.training.history import Epoch
 from jitkit_converters.errors import JitkitError
 

@@ -15,13 +15,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from jitkit.adapt.usage import requiring_grad
-from jitkit.data.batches import ImageBatches
+from jitkit.core.devices import device_of, explaining_memory
+from jitkit.core.progress import Progress, Silent
 from jitkit.data.split import Data
-from jitkit.devices import device_of, explaining_memory
-from jitkit.objectives import Loss
-from jitkit.progress import Progress, Silent
-from jitkit.task import DataLike, Feeding, as_data
-from jitkit.training import processes
+from jitkit.tasks.batches import ImageBatches
+from jitkit.tasks.binding import DataLike, PreprocessOptions, as_data
+from jitkit.tasks.objectives import Loss
+from jitkit.training import distributed
 from jitkit.training.acceleration import Paths, accelerate
 from jitkit.training.checkpoint import Checkpoint, differences, prepare_folder, read_checkpoint
 from jitkit.training.history import History
@@ -60,11 +60,13 @@ def fit(
     if own is not None:
         _check_own_optimizer(own, settings)
     settings = {"optimizer": "adam" if own is not None else optimizer, **settings}
-    feeding = Feeding(**{field.name: settings.pop(field.name) for field in fields(Feeding) if field.name in settings})
+    feeding = PreprocessOptions(
+        **{field.name: settings.pop(field.name) for field in fields(PreprocessOptions) if field.name in settings}
+    )
     source, held = _sources(data, val)
-    with processes.joined(device or device_of(model)) as target:
+    with distributed.joined(device or device_of(model)) as target:
         model.to(target)
-        progress = (progress or Progress()) if processes.this_shard().rank == 0 else Silent()
+        progress = (progress or Progress()) if distributed.this_shard().rank == 0 else Silent()
         folder = None if checkpoint_dir is None else Path(checkpoint_dir)
         request = Request(Recipe.of(settings), feeding, loss, folder, progress, own is not None)
         if settings.get("val_fraction") and held is None and not isinstance(source, Data):
@@ -90,7 +92,7 @@ def stored_run(request: Request, resume: bool) -> Checkpoint | None:
             raise JitkitError(f"{folder} holds an unfinished run. Go on with --resume, or name another folder.")
         return stored if resume else None
 
-    stored: Checkpoint | None = processes.from_first(read)
+    stored: Checkpoint | None = distributed.from_first(read)
     if resume and stored is None:
         request.progress.warn(f"{folder} holds no checkpoint yet, so the run starts from the beginning.")
     return stored

@@ -9,7 +9,7 @@ from jitkit.training.recipe import Recipe
 from jitkit_converters.errors import JitkitError
 
 if TYPE_CHECKING:
-    from jitkit.metrics import Evaluation
+    from jitkit.tasks.metrics import Evaluation
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jitkit.training.processes import this_shard
+from jitkit.training.distributed import this_shard
 
 
 @contextmanager

@@ -10,28 +10,36 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from jitkit.adapt.head import replace_head
-from jitkit.data.batches import Batches, ImageBatches
-from jitkit.data.classes import class_count
-from jitkit.data.layout import choose_layout
+from jitkit.core.devices import device_of, explaining_memory
+from jitkit.core.isolation import evaluating
+from jitkit.core.metadata import ModelMetadata
+from jitkit.core.progress import Progress, Silent
+from jitkit.core.state import find_state, name_of
 from jitkit.data.split import Data, Split
-from jitkit.devices import device_of, explaining_memory
-from jitkit.isolation import evaluating
-from jitkit.metrics import Tally, measure
-from jitkit.objectives import Loss, class_weights
-from jitkit.presets import Sample, near_chance_warning
-from jitkit.progress import Progress, Silent
-from jitkit.record import Record
-from jitkit.state import find_state, name_of
-from jitkit.task import Feeding, Task, choose_preprocessing, image_ending, image_task, loader_batches, loader_task
+from jitkit.modalities.image.layout import choose_layout
+from jitkit.modalities.image.presets import Sample, near_chance_warning
+from jitkit.tasks.batches import Batches, ImageBatches
+from jitkit.tasks.binding import (
+    PreprocessOptions,
+    Task,
+    choose_preprocessing,
+    image_ending,
+    image_task,
+    loader_batches,
+    loader_task,
+)
+from jitkit.tasks.classes import class_count
+from jitkit.tasks.metrics import MetricAccumulator, measure
+from jitkit.tasks.objectives import Loss, class_weights
 from jitkit.training.checkpoint import digest
+from jitkit.training.distributed import summed_by_name, this_shard
 from jitkit.training.network import Network
 from jitkit.training.optimizers import default_batch_size, default_rate
-from jitkit.training.processes import summed_by_name, this_shard
 from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.torch_compat import tree_map_only
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class Request:
     """What a user asks for, apart from the model and the data."""
 
     recipe: Recipe
-    feeding: Feeding = field(default_factory=Feeding)
+    feeding: PreprocessOptions = field(default_factory=PreprocessOptions)
     loss: Loss = "auto"
     folder: Path | None = None
     progress: Progress = field(default_factory=Progress)
@@ -119,7 +127,9 @@ def _image_job(model: nn.Module, data: Data, val: Split | None, request: Request
     if state is not None:
         output = task.ending.output if task.ending.outputs > 1 else None
         loss = None if task.objective.function else task.objective.name
-        state.record = Record(preprocessing.normalization, preprocessing.layout.sample, task.classes, loss, output)
+        state.metadata = ModelMetadata(
+            preprocessing.normalization, preprocessing.layout.sample, task.classes, loss, output
+        )
     return Job(network, task, replace(recipe, batch_size=size), train, held, splits.get("test"), progress)
 
 
@@ -133,18 +143,18 @@ def _batch_size(request: Request, samples: int) -> int:
     return size
 
 
-def _new_head_for_images(model: nn.Module, splits: list[Split], request: Request) -> Feeding:
+def _new_head_for_images(model: nn.Module, splits: list[Split], request: Request) -> PreprocessOptions:
     """The old head still helps to choose the normalisation, so that is settled first."""
     feeding, progress = request.feeding, request.progress
     layout = choose_layout(model, splits[0].images.shape, feeding.shapes, Silent())
     width = class_count(splits)
     ending = image_ending(model, layout, feeding, 0, progress)
-    sample = Sample.of(splits[0], layout, labelled=width <= ending.width)
+    sample = Sample.of(splits[0], layout, labelled=width <= ending.num_classes)
     normalization = choose_preprocessing(model, layout, ending, feeding, sample, progress).normalization
     if splits[0].labels.dim() == 1:
-        width = 1 if width <= 2 and (request.loss == "bce" or ending.width == 1) else max(width, 2)
+        width = 1 if width <= 2 and (request.loss == "bce" or ending.num_classes == 1) else max(width, 2)
     replace_head(model, (layout.blank(3, device_of(model)),), ending, width, request.recipe.seed)
-    progress.chose("new head", f"{width} output(s)", f"in place of {ending.width}")
+    progress.chose("new head", f"{width} output(s)", f"in place of {ending.num_classes}")
     return replace(feeding, normalize=normalization, mean=None, std=None, output_index=ending.output)
 
 
@@ -183,19 +193,19 @@ def _needed_outputs(targets: Any, rank: int) -> int:
 def _with_loss_options(task: Task, recipe: Recipe, labels: Tensor | None) -> Task:
     if (recipe.label_smoothing or recipe.class_weights) and task.objective.name in ("mse", "custom"):
         raise JitkitError("--label-smoothing and --class-weights go with the cross-entropy and bce losses only.")
-    weights = class_weights(recipe.class_weights, labels, task.ending.width) if recipe.class_weights else None
+    weights = class_weights(recipe.class_weights, labels, task.ending.num_classes) if recipe.class_weights else None
     return replace(task, objective=replace(task.objective, smoothing=recipe.label_smoothing, class_weights=weights))
 
 
 def _warn_about_start(model: nn.Module, task: Task, train: Split, progress: Progress) -> None:
     assert task.preprocessing is not None
-    if train.labels.dim() == 1 and int(train.labels.max()) < max(task.ending.width, 2):
+    if train.labels.dim() == 1 and int(train.labels.max()) < max(task.ending.num_classes, 2):
         sample = Sample.of(train, task.preprocessing.layout)
         if message := near_chance_warning(model, task.preprocessing, task.ending, sample):
             progress.warn(message)
-    if train.classes and len(train.classes) < task.ending.width:
+    if train.classes and len(train.classes) < task.ending.num_classes:
         progress.warn(
-            f"The data has {len(train.classes)} classes and {name_of(model)} has {task.ending.width} outputs. "
+            f"The data has {len(train.classes)} classes and {name_of(model)} has {task.ending.num_classes} outputs. "
             "--new-head would resize its last layer."
         )
 
@@ -217,7 +227,7 @@ def _first_accuracy(job: Job) -> float | None:
     """On a few shuffled batches of the training data."""
     count = min(math.ceil(128 / (job.recipe.batch_size or 32)), 8)
     with evaluating(job.network.model), explaining_memory(job.recipe.batch_size):
-        tally = Tally(job.task.objective, job.task.ending)
+        tally = MetricAccumulator(job.task.objective, job.task.ending)
         measure(job.network.plain, islice(job.train.epoch(job.recipe.seed), count), tally)
     tally.sums = summed_by_name(tally.sums, device_of(job.network))
     return tally.result().accuracy

@@ -12,11 +12,11 @@ from threading import Event
 import torch
 from torch import Tensor
 
-from jitkit.data.batches import Batch
-from jitkit.devices import device_of
-from jitkit.isolation import evaluating
-from jitkit.metrics import Evaluation, Tally, measure
-from jitkit.training import processes
+from jitkit.core.devices import device_of
+from jitkit.core.isolation import evaluating
+from jitkit.tasks.batches import Batch
+from jitkit.tasks.metrics import Evaluation, MetricAccumulator, measure
+from jitkit.training import distributed
 from jitkit.training.acceleration import Paths
 from jitkit.training.checkpoint import Checkpoint, Position, differences, write_checkpoint
 from jitkit.training.history import DivergedError, Epoch, History
@@ -36,7 +36,7 @@ class Loop:
     def __init__(self, job: Job, stepper: Stepper, paths: Paths, callback: Callback | None) -> None:
         self._job, self._stepper, self._paths, self._callback = job, stepper, paths, callback
         self._network, self._recipe = job.network, job.recipe
-        self._device, self._shard = device_of(job.network), processes.this_shard()
+        self._device, self._shard = device_of(job.network), distributed.this_shard()
         self._position = Position()
         self._best = _copied(self._network.state())
         self._initial: Evaluation | None = None
@@ -85,7 +85,7 @@ class Loop:
             position.weight_sum += weight
             if self._device.type == "cpu" or position.step % _GPU_STEPS_BETWEEN_LOOKS == 0 or position.step == steps:
                 unseen[1].fill_(interrupt.is_set())
-                loss_sum, interrupted = processes.summed(unseen).tolist()
+                loss_sum, interrupted = distributed.summed(unseen).tolist()
                 unseen.zero_()
                 position.loss_sum += loss_sum
                 position.seconds = time.perf_counter() - started
@@ -103,7 +103,7 @@ class Loop:
 
     def _close_epoch(self) -> None:
         position, steps, started = self._position, self._job.steps_per_epoch, time.perf_counter()
-        processes.take_from_first(self._network.changing_buffers)
+        distributed.take_from_first(self._network.changing_buffers)
         result = self._validate()
         watched = (*self._network.optimized().values(), *self._network.changing_buffers)
         if not all(t.isfinite().all() for t in watched) or (result and not math.isfinite(result.loss)):
@@ -135,8 +135,8 @@ class Loop:
         if val is None:
             return None
         with evaluating(self._network.model):
-            tally = measure(self._paths.val, val.epoch(), Tally(task.objective, task.ending))
-        tally.sums = processes.summed_by_name(tally.sums, self._device)
+            tally = measure(self._paths.val, val.epoch(), MetricAccumulator(task.objective, task.ending))
+        tally.sums = distributed.summed_by_name(tally.sums, self._device)
         return tally.result(task.classes)
 
     def _seed(self, seed: int) -> None:
@@ -146,7 +146,7 @@ class Loop:
             torch.get_device_module(self._device).manual_seed(seed)
 
     def _anyone(self, flag: bool) -> bool:
-        return bool(processes.summed(torch.tensor(int(flag), device=self._device)))
+        return bool(distributed.summed(torch.tensor(int(flag), device=self._device)))
 
     def _stop_if(self, interrupted: bool) -> None:
         if interrupted:

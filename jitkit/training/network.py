@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jitkit.adapt.freezing import frozen_buffers, matching
 from jitkit.adapt.head import required_head
 from jitkit.adapt.lora import LowRank, layer_weights
 from jitkit.adapt.usage import batch_norms, requiring_grad
-from jitkit.data.batches import sample_count
-from jitkit.graph.intercept import StoredStatistics
-from jitkit.graph.scores import find_ending
-from jitkit.isolation import unchanged
-from jitkit.progress import Progress
-from jitkit.state import name_of
-from jitkit.task import Task
+from jitkit.core.intercept import StoredStatistics
+from jitkit.core.isolation import unchanged
+from jitkit.core.progress import Progress
+from jitkit.core.state import name_of
+from jitkit.probing.outputs import find_output
+from jitkit.tasks.batches import sample_count
+from jitkit.tasks.binding import Task
 from jitkit.training.recipe import Recipe
 from jitkit_converters.errors import JitkitError, listed
+from jitkit_converters.torch_compat import tree_leaves, tree_map_only
 
 
 class Network(nn.Module):
@@ -32,7 +32,7 @@ class Network(nn.Module):
     def __init__(self, model: nn.Module, task: Task, recipe: Recipe, probe: tuple[Any, ...]) -> None:
         super().__init__()
         self.model, self._task = model, task
-        self._endings = {False: task.ending, True: find_ending(model, probe, task.ending.output, training=True)}
+        self._endings = {False: task.ending, True: find_output(model, probe, task.ending.output, training=True)}
         named = dict(model.named_parameters())
         needs_head = recipe.head_only or recipe.body_lr is not None or (recipe.lora and recipe.new_head)
         self.head = set(required_head(model, probe, task.ending).axes) if needs_head else set()

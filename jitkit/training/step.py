@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from jitkit.data.batches import Batch
-from jitkit.devices import device_of
-from jitkit.objectives import Objective
+from jitkit.core.devices import device_of
+from jitkit.tasks.batches import Batch
+from jitkit.tasks.objectives import Objective
+from jitkit.training.distributed import this_shard
 from jitkit.training.network import Network
-from jitkit.training.processes import this_shard
 from jitkit.training.recipe import Recipe
 
 _LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}

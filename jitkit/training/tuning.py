@@ -12,16 +12,17 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
-from jitkit.data.batches import ImageBatches
+from jitkit.core.devices import device_of
+from jitkit.core.state import state_of
 from jitkit.data.split import Data, Split
-from jitkit.devices import device_of
-from jitkit.evaluation import Runtime, evaluate_batches, open_runtime
-from jitkit.graph.scores import find_ending
-from jitkit.metrics import Evaluation
-from jitkit.saving import Saved, check_target, save_model
-from jitkit.state import state_of
-from jitkit.task import Task
-from jitkit.training import processes
+from jitkit.inference.evaluation import evaluate_batches
+from jitkit.inference.runtimes import Runtime, open_runtime
+from jitkit.probing.outputs import find_output
+from jitkit.saving.same_format import Saved, check_target, save_model
+from jitkit.tasks.batches import ImageBatches
+from jitkit.tasks.binding import Task
+from jitkit.tasks.metrics import Evaluation
+from jitkit.training import distributed
 from jitkit.training.fit import check_same_run, run, stored_run
 from jitkit.training.history import DivergedError, History
 from jitkit.training.job import Job, Request, prepare
@@ -49,12 +50,12 @@ def tune(
     model: nn.Module, data: Data, output: Path, request: Request, resume: bool, callback: Callback | None = None
 ) -> Tuned | None:
     """None in every process but the first, which alone writes."""
-    first = processes.this_shard().rank == 0
-    processes.from_first(lambda: check_target(model, output))
+    first = distributed.this_shard().rank == 0
+    distributed.from_first(lambda: check_target(model, output))
     stored = stored_run(request, resume)
     job = prepare(model, _with_test_split(data, request), None, request)
     check_same_run(job, stored)
-    processes.from_first(lambda: _check_conversion(model, output))
+    distributed.from_first(lambda: _check_conversion(model, output))
     before = _measure(Runtime(model, "torch", device_of(model)), job) if first else None
     if before is not None:
         request.progress.starting(before)
@@ -86,7 +87,7 @@ def _with_test_split(data: Data, request: Request) -> Data:
 def _check_conversion(model: nn.Module, output: Path) -> None:
     state = state_of(model)
     if formats.target_format(output, state.format) != state.format:
-        importlib.import_module("jitkit.conversion").check_target(model, output)
+        importlib.import_module("jitkit.saving.conversion").check_target(model, output)
 
 
 def _measure(runtime: Runtime, job: Job, task: Task | None = None) -> Evaluation:
@@ -106,7 +107,7 @@ def _measure_saved(model: nn.Module, saved: Saved, job: Job) -> Evaluation:
     assert job.task.preprocessing is not None
     # Another format may spell the final softmax with other calls.
     probe = (job.task.preprocessing.layout.blank(3, device_of(runtime.model)),)
-    return _measure(runtime, job, replace(job.task, ending=find_ending(runtime.model, probe, job.task.ending.output)))
+    return _measure(runtime, job, replace(job.task, ending=find_output(runtime.model, probe, job.task.ending.output)))
 
 
 def _save_or_rescue(model: nn.Module, output: Path, checkpoints: Path | None) -> Saved:
@@ -120,7 +121,7 @@ def _save_or_rescue(model: nn.Module, output: Path, checkpoints: Path | None) ->
 def _rescue(model: nn.Module, output: Path, checkpoints: Path | None) -> str:
     """Keep the trained weights in the first place that takes them, and say where."""
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
-    record = state_of(model).record.to_json()
+    record = state_of(model).metadata.to_json()
     for folder in (checkpoints, output.parent, Path.cwd(), Path(tempfile.gettempdir()), Path.home()):
         if folder is None:
             continue

@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import jitkit
-from jitkit.probes import working_inputs
-from tests.samples import DIGITS, bars_split, changed, mlp_file, onnx_file, weights_of
+from jitkit.probing.inputs import working_inputs
+from tests.support.samples import DIGITS, bars_split, changed, mlp_file, onnx_file, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model starts near chance")
 QUICK = {"epochs": 2, "batch_size": 16, "lr": 0.01, "normalize": "unit"}

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import jitkit
-from tests.samples import DEMO, DIGITS, bars, bars_file, mlp_file, run, run_json
+from tests.support.samples import DEMO, DIGITS, bars, bars_file, mlp_file, run, run_json
 
 QUICK = ("--epochs", 3, "--batch-size", 16, "--lr", 0.03)
 

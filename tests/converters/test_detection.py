@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save as safetensors_bytes
 
 import jitkit
-from tests.samples import DIGITS, mlp_file, run, run_json
+from tests.support.samples import DIGITS, mlp_file, run, run_json
 
 
 def torch_saved(value, **options):

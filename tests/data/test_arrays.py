@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as hnp
 from jitkit.data.idx import read_idx
 from jitkit.data.reading import from_arrays, load_data, load_images
 from jitkit_converters.errors import JitkitError
-from tools.data_samples import (
+from tests.support.data_samples import (
     IDX_CODES,
     assert_holds,
     idx_bytes,

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jitkit.data.reading import load_data, load_images
 from jitkit_converters.errors import JitkitError
-from tools.data_samples import assert_holds, csv_rows, csv_text, pixels_of, sample, write_files
+from tests.support.data_samples import assert_holds, csv_rows, csv_text, pixels_of, sample, write_files
 
 X, Y = sample()
 ROWS = csv_rows(X, Y)

@@ -10,7 +10,7 @@ from PIL import Image
 from jitkit.data import pictures
 from jitkit.data.reading import load_data, load_images
 from jitkit_converters.errors import JitkitError
-from tools.data_samples import assert_holds, npy_bytes, picture_bytes, pixels_of, sample, write_files
+from tests.support.data_samples import assert_holds, npy_bytes, picture_bytes, pixels_of, sample, write_files
 
 X, _ = sample(4)
 PNG = picture_bytes(X[0])

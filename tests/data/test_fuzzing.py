@@ -1,6 +1,6 @@
 import pytest
 
-from tools.fuzz_data import fuzz_data
+from tools.fuzz.data import fuzz_data
 
 
 @pytest.mark.filterwarnings("ignore:::PIL")

@@ -4,7 +4,7 @@ from PIL import Image
 
 from jitkit.data.reading import from_arrays
 from jitkit_converters.errors import JitkitError
-from tools.data_samples import pixels_of
+from tests.support.data_samples import pixels_of
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (2, 8, 8, 3), np.uint8)
 PLANAR = COLOUR.transpose(0, 3, 1, 2)

@@ -8,12 +8,12 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import jitkit
-from jitkit.data.augment import flip, shift
-from jitkit.data.batches import fits_on_device
+from jitkit.modalities.image.augment import flip, shift
+from jitkit.tasks.batches import fits_on_device
 from jitkit.training.checkpoint import read_checkpoint
 from jitkit.training.optimizers import rate_factor
 from jitkit.training.recipe import Recipe
-from tests.samples import DIGITS, bars, bars_split, changed, mlp_file, mlp_twin, onnx_file, weights_of
+from tests.support.samples import DIGITS, bars, bars_split, changed, mlp_file, mlp_twin, onnx_file, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model starts near chance")
 PLAIN = {"normalize": "unit", "val_fraction": 0}

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import jitkit
 from jitkit.training.checkpoint import FILE_NAME, read_checkpoint
-from tests.samples import DIGITS, bars, bars_file, bars_split, changed, mlp_file, run_json, weights_of
-from tools.make_stored_fixtures import SETTINGS
+from tests.support.samples import DIGITS, bars, bars_file, bars_split, changed, mlp_file, run_json, weights_of
+from tools.fixtures.stored import SETTINGS
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model starts near chance")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")

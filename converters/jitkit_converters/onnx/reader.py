@@ -5,14 +5,14 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from jitkit_converters.errors import UnsupportedError
-from jitkit_converters.hub import Loaded
-from jitkit_converters.onnx import protos, sidefiles, tensors
-from jitkit_converters.onnx.building import Builder
-from jitkit_converters.onnx.lowering import Program
-from jitkit_converters.onnx.module import module_for
-from jitkit_converters.onnx.origin import METADATA_KEY, OnnxOrigin, Place
-from jitkit_converters.onnx.plan import plan_for, tolerance
-from jitkit_converters.onnx.signature import signature_of, unsupported_values
+from jitkit_converters.onnx.codegen.lowering import Program
+from jitkit_converters.onnx.codegen.module import module_for
+from jitkit_converters.onnx.file import external_data, protos, tensors
+from jitkit_converters.onnx.file.signature import signature_of, unsupported_values
+from jitkit_converters.onnx.passes.building import Builder
+from jitkit_converters.onnx.passes.plan import plan_for, tolerance
+from jitkit_converters.onnx.writeback.source_file import METADATA_KEY, OnnxSourceFile, Place
+from jitkit_converters.protocol import Loaded
 
 _KEPT_APART_BYTES = 2**12
 # Attributes of the wrong type, or text that is no UTF-8, can surface anywhere.
@@ -51,14 +51,14 @@ def _load(model: ModelProto, path: Path) -> Loaded:
     for index, proto in enumerate(builder.slots):
         if index in emptied:
             tensors.strip(proto)
-        elif sidefiles.is_external(proto):
+        elif external_data.is_external(proto):
             kept[index] = tensor_at[index] if index in tensor_at else builder.tensor(proto)
     metadata = next((protos.text(entry.value) for entry in model.metadata_props if entry.key == METADATA_KEY), None)
     program = Program(plan)
-    origin = OnnxOrigin(
+    source_file = OnnxSourceFile(
         model.SerializeToString(), program, places, kept, slots, tuple(findings), metadata, tolerance(plan, stored)
     )
-    return origin.loaded(module_for(program, state))
+    return source_file.loaded(module_for(program, state))
 
 
 def _refuse_missing(path: Path, missing: dict[str, str]) -> None:

@@ -7,9 +7,9 @@ import zlib
 from pathlib import Path
 
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.hub import Loaded
+from jitkit_converters.protocol import Loaded
 from jitkit_converters.pt2.archive import Unsafe, read_archive
-from jitkit_converters.pt2.origin import load
+from jitkit_converters.pt2.source_file import load
 
 # Stored JSON has whatever shape the file gives it, so these all mean "not as torch writes it".
 _MALFORMED = (ArithmeticError, AttributeError, EOFError, LookupError, RuntimeError, StopIteration, SyntaxError)

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jitkit_converters.batch import batch_size
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.torch_compat import tree_leaves, tree_map_only
 
 
 def require(given: Any, exported: Any, name: str) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from jitkit_converters.capture.names import identifier, identifiers, is_plain
+from jitkit_converters.export.names import identifier, identifiers, is_plain
 from jitkit_converters.pt2 import repairs, runtime
 from jitkit_converters.pt2.archive import DTYPES
 from jitkit_converters.pt2.repairs import Json

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from jitkit_converters import weights
-from jitkit_converters.capture.listing import listing
-from jitkit_converters.capture.program import Capture
-from jitkit_converters.hub import Finding
+from jitkit_converters.export.listing import listing
+from jitkit_converters.export.program import Capture
+from jitkit_converters.protocol import Finding
 from jitkit_converters.source import idioms
 from jitkit_converters.source.attention import use_stock_attention
 from jitkit_converters.source.classes import class_lines

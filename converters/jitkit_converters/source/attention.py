@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 
-from jitkit_converters.capture import nodes
+from jitkit_converters.export import nodes
 from jitkit_converters.source.layers import call_layer, calls_of, construction
 from jitkit_converters.source.tree import Part, held_by, scope_of
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from jitkit_converters.capture.names import identifier, is_plain, unused
+from jitkit_converters.export.names import identifier, is_plain, unused
 from jitkit_converters.source.idioms import shortest
 from jitkit_converters.source.layers import call_layer
 from jitkit_converters.source.methods import method_lines

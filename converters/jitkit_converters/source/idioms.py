@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from jitkit_converters.capture import nodes
-from jitkit_converters.capture.listing import Listing
+from jitkit_converters.export import nodes
+from jitkit_converters.export.listing import Listing
 
 aten = torch.ops.aten
 _ARITHMETIC = ("add", "sub", "mul", "div")

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.fx import Graph, Node, map_arg
 
-from jitkit_converters.capture import nodes
+from jitkit_converters.export import nodes
 from jitkit_converters.source.spelling import RESIZE_MODES
 from jitkit_converters.source.tree import Construction, Part, Setting, held_by, scope_of
 

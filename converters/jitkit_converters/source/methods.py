@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from jitkit_converters.capture import nodes
-from jitkit_converters.capture.names import identifier, unused
+from jitkit_converters.export import nodes
+from jitkit_converters.export.names import identifier, unused
 from jitkit_converters.source.layers import call_layer
 from jitkit_converters.source.scopes import Call
 from jitkit_converters.source.spelling import ATOM, CHOICE, Expression, Speller

@@ -13,7 +13,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, Node
 
-from jitkit_converters.capture import nodes
+from jitkit_converters.export import nodes
 from jitkit_converters.source.tree import Part, held_by, scope_of
 
 _SIZE = torch.ops.aten.sym_size.int

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from jitkit_converters.capture import nodes
-from jitkit_converters.capture.errors import CaptureError
+from jitkit_converters.export import nodes
+from jitkit_converters.export.errors import CaptureError
 
 CHOICE, COMPARISON, BITS, SUM, PRODUCT, SIGN, POWER, ATOM = range(8)
 

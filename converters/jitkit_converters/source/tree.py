@@ -9,9 +9,9 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from jitkit_converters.capture import nodes
-from jitkit_converters.capture.listing import Listing
-from jitkit_converters.capture.names import identifier, is_plain, unused
+from jitkit_converters.export import nodes
+from jitkit_converters.export.listing import Listing
+from jitkit_converters.export.names import identifier, is_plain, unused
 
 _LONGEST_LITERAL = 8
 _MODULE_MEMBERS = frozenset(dir(nn.Module()))

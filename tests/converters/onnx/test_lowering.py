@@ -11,7 +11,7 @@ import jitkit
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.onnx import intermediates, read, value_names
 from jitkit_converters.onnx.runtime import Session
-from tools.onnx_samples import assert_equals_onnxruntime, model_from, take_step, write_model, written
+from tests.support.onnx_samples import assert_equals_onnxruntime, model_from, take_step, write_model, written
 
 IF = """g (float[n,4] x, bool c) => (float[n,4] y) {
     h = MatMul(x, w)
@@ -163,7 +163,7 @@ def test_fused_kernels_replace_only_what_they_equal(tmp_path, body, bias, kernel
     text = f"g (float[n,3,4,4] x) => (float[n,3,4,4] y) {{ {body} }}"
     path = write_model(tmp_path, text, {**NUMBERS, "w": (4,), "b": bias})
     loaded = read(path)
-    assert (f"= {kernel}(" in loaded.origin.code(loaded.module)) == fused
+    assert (f"= {kernel}(" in loaded.source_file.code(loaded.module)) == fused
     assert_equals_onnxruntime(loaded.module, path, torch.randn(2, 3, 4, 4))
 
 

@@ -11,7 +11,7 @@ from jitkit_converters.batch import running_batch
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.onnx import read, write_free_batch
 from jitkit_converters.onnx.runtime import Session
-from tools.onnx_samples import assert_equals_onnxruntime, take_step, write_model, written
+from tests.support.onnx_samples import assert_equals_onnxruntime, take_step, write_model, written
 
 NETWORKS = ("small_residual", "lstm", "patch_attention", "transformer")
 EXPORTED = [f"{name}_{exporter}" for name in NETWORKS for exporter in ("dynamo", "legacy")]
@@ -137,7 +137,7 @@ def test_a_new_head_changes_the_shapes_after_it_and_no_others(tmp_path):
     tensors = {"flat": [1, 10], "square": [10, 10], "w": (2, 5, 10), "b": (10,)}
     loaded, x = read(write_model(tmp_path, RESHAPED_HEAD, tensors)), torch.randn(1, 10)
     head = {"w": torch.randn(2, 5, 3), "b": torch.randn(3)}
-    resized = loaded.origin.resize_head(loaded.module, head, 10, 3)
+    resized = loaded.source_file.resize_head(loaded.module, head, 10, 3)
     assert resized.module is loaded.module and resized.signature.outputs[0].shape == (1, 3)
     torch.testing.assert_close(resized.module(x), x @ head["w"].reshape(10, 3) + head["b"])
     saved = written(resized, tmp_path)
@@ -153,7 +153,7 @@ def test_a_quantized_head_can_be_resized(fixtures, tmp_path, name):
     loaded = read(path)
     shapes = {name: parameter.shape for name, parameter in loaded.module.named_parameters() if 10 in parameter.shape}
     head = {name: torch.randn([3 if size == 10 else size for size in shape]) / 10 for name, shape in shapes.items()}
-    resized = loaded.origin.resize_head(loaded.module, head, 10, 3)
+    resized = loaded.source_file.resize_head(loaded.module, head, 10, 3)
     assert resized.module(x[:1]).shape == (1, 3)
     assert_equals_onnxruntime(resized.module, written(resized, tmp_path), x[:1])
 

@@ -4,8 +4,8 @@ import torch
 
 from jitkit_converters.errors import JitkitError, UnsupportedError
 from jitkit_converters.onnx import describe, read
-from tools import fuzz_onnx
-from tools.onnx_samples import model_from, write_model
+from tests.support.onnx_samples import model_from, write_model
+from tools.fuzz import onnx_files as fuzz_onnx
 
 
 def graph(body):

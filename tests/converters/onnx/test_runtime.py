@@ -3,7 +3,7 @@ import torch
 
 from jitkit_converters.onnx import read
 from jitkit_converters.onnx.runtime import Session
-from tools.onnx_samples import write_model
+from tests.support.onnx_samples import write_model
 
 
 def test_bfloat16_goes_to_onnxruntime_by_address(tmp_path):

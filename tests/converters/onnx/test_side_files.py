@@ -11,7 +11,7 @@ import torch
 import jitkit
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.onnx import describe, publish, read
-from tools.onnx_samples import assert_equals_onnxruntime, take_step, write_model, written
+from tests.support.onnx_samples import assert_equals_onnxruntime, take_step, write_model, written
 
 LINEAR = "g (float[n,64] x) => (float[n,64] y) { h = MatMul(x, w) y = Div(h, scale) }"
 
@@ -182,7 +182,7 @@ def test_a_small_side_file_cannot_be_read_into_a_large_model(tmp_path):
 
 def test_a_model_that_outgrows_protobuf_gets_a_side_file(tmp_path, monkeypatch):
     loaded = read(write_model(tmp_path, LINEAR, {"w": (64, 64), "scale": (64,)}))
-    monkeypatch.setattr("jitkit_converters.onnx.origin._INLINE_LIMIT", 4096)
+    monkeypatch.setattr("jitkit_converters.onnx.writeback.source_file._INLINE_LIMIT", 4096)
     saved = written(loaded, tmp_path)
     assert describe(saved).side_files == ("model.onnx.data",)
     assert_equals_onnxruntime(loaded.module, saved, torch.randn(2, 64), tolerance=1e-4)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from jitkit_converters.onnx import read
-from tools.onnx_samples import assert_equals_onnxruntime, model_from, take_step, write_model, written
+from tests.support.onnx_samples import assert_equals_onnxruntime, model_from, take_step, write_model, written
 
 ONE, ONES, ZEROS = np.float32(1), np.ones(4, "f"), np.zeros(4, "f")
 ANGLES = np.arange(8)[:, None] / 100 ** np.linspace(0, 1, 2)

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import jitkit
-from jitkit.state import state_of
-from tests.conversion.models import Function, assert_same, images
+from jitkit.core.state import state_of
+from tests.support.conversions import Function, assert_same, images
 
 
 def network():
@@ -91,7 +91,7 @@ def test_saving_changes_only_the_weights(tmp_path, exported):
 def test_a_new_head_runs_and_is_saved(tmp_path, exported):
     model, x = jitkit.load(exported), images(1)
     state = state_of(model)
-    state.loaded = state.loaded.origin.resize_head(
+    state.loaded = state.loaded.source_file.resize_head(
         model, {"fc.weight": torch.randn(5, 8), "fc.bias": torch.ones(5)}, 3, 5
     )
     assert model(images(4)).shape == (4, 5) and model.signature.outputs[0].shape == (1, 5)

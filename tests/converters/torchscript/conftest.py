@@ -4,9 +4,9 @@ import zipfile
 import pytest
 import torch
 
-from jitkit_converters.torchscript.archive import write_archive
-from jitkit_converters.torchscript.pickling import NewStorages, dumps, raw_bytes
-from jitkit_converters.torchscript.stored import Global, StoredObject
+from jitkit_converters.torchscript.file.archive import write_archive
+from jitkit_converters.torchscript.file.pickling import NewStorages, dumps, raw_bytes
+from jitkit_converters.torchscript.file.stored import Global, StoredObject
 
 
 @pytest.fixture(scope="session")

@@ -7,12 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jitkit_converters.errors import JitkitError, UnsupportedError
-from jitkit_converters.torchscript import limits, read
-from jitkit_converters.torchscript.faults import Fault
-from jitkit_converters.torchscript.pickling import dumps
-from jitkit_converters.torchscript.stored import Storage, StoredTensor
-from jitkit_converters.torchscript.unpickling import unpickle
-from tools import torchscript_fuzz
+from jitkit_converters.torchscript import read
+from jitkit_converters.torchscript.file import limits
+from jitkit_converters.torchscript.file.faults import Fault
+from jitkit_converters.torchscript.file.pickling import dumps
+from jitkit_converters.torchscript.file.stored import Storage, StoredTensor
+from jitkit_converters.torchscript.file.unpickling import unpickle
+from tools.fuzz import torchscript_files as torchscript_fuzz
 
 NAME = "small_residual_traced.pt"
 ONE_FLOAT = Storage("constants", "0", "FloatStorage", 1)
@@ -133,7 +134,7 @@ def test_name_from_a_file_stays_a_name(name, crafted, capsys):
     loaded = read(crafted(f"return torch.add(getattr(self, {name!r}), x)", parameters={name: torch.ones(1)}))
     assert loaded.module.to("cpu")(2).item() == 3
     assert len(list(loaded.module.parameters())) == 1
-    assert loaded.origin.code(loaded.module).isascii()
+    assert loaded.source_file.code(loaded.module).isascii()
     assert capsys.readouterr().out == ""
 
 

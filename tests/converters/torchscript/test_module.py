@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import jitkit
 from jitkit_converters.torchscript import describe, read, read_tensors
-from tools.architectures import ARCHITECTURES
+from tests.support.architectures import ARCHITECTURES
 
 
 @pytest.mark.parametrize("form", ["traced", "scripted"])

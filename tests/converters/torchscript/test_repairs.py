@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 import jitkit
 from jitkit_converters.torchscript import read
-from tools.architectures import ARCHITECTURES
+from tests.support.architectures import ARCHITECTURES
 
 
 def codes(model):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import jitkit
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torchscript import read, read_tensors
-from tools.torchscript_sweep import TOLERANCE, sweep
+from tools.benchmarks.torchscript_sweep import TOLERANCE, sweep
 
 FOLDER = Path(__file__).parents[3] / "fixtures" / "torchscript"
 FILES = sorted(str(each.relative_to(FOLDER)) for each in FOLDER.rglob("*.pt*") if each.suffix != ".json")
@@ -50,7 +50,7 @@ def assert_within_precision(actual, wanted, name):
 @pytest.mark.parametrize("name", [name for name in FILES if name not in REWRITTEN])
 def test_untrained_file_is_saved_bit_for_bit(name, archives, entries_of, tmp_path):
     loaded = read(archives / name)
-    assert loaded.origin.write(loaded.module, tmp_path / "out.pt", None) == []
+    assert loaded.source_file.write(loaded.module, tmp_path / "out.pt", None) == []
     before, after = entries_of(archives / name), entries_of(tmp_path / "out.pt")
     changed = {entry for entry in before | after if before.get(entry) != after.get(entry)}
     # The bytes between the views of one storage are not weights, and are not kept.
@@ -89,7 +89,7 @@ def test_part_of_the_sweep(name, tmp_path):
 
 def test_code_extra_files_and_version_survive_training(archives, inputs_of, entries_of, tune, tmp_path):
     loaded = read(archives / "labelled.pt")
-    loaded.origin.write(tune(loaded.module, inputs_of("labelled.pt")), tmp_path / "out.pt", "é record")
+    loaded.source_file.write(tune(loaded.module, inputs_of("labelled.pt")), tmp_path / "out.pt", "é record")
     before, after = entries_of(archives / "labelled.pt"), entries_of(tmp_path / "out.pt")
     changed = {entry.partition("/")[0] for entry in before if before[entry] != after[entry]}
     assert (changed, after.keys() - before.keys()) == ({"data"}, {"extra/jitkit.json"})
@@ -153,8 +153,8 @@ def test_new_head_is_saved_with_the_shapes_that_follow_it(name, head, load, arch
     loaded, x = read(archives / name), inputs_of(name)[0][:1]
     old, width = loaded.module.get_submodule(head).weight.shape
     tensors = {f"{head}.weight": torch.randn(5, width) / 4, f"{head}.bias": torch.zeros(5)}
-    loaded = loaded.origin.resize_head(loaded.module, tensors, old, 5)
-    loaded.origin.write(loaded.module, tmp_path / name, None)
+    loaded = loaded.source_file.resize_head(loaded.module, tensors, old, 5)
+    loaded.source_file.write(loaded.module, tmp_path / name, None)
     assert loaded.module(x).shape == (1, 5)
     again = load(tmp_path / name, True) if load is load_in_torch and name.endswith("l") else load(tmp_path / name)
     assert_close(again(x), loaded.module(x))
@@ -212,7 +212,7 @@ def test_weight_beyond_half_precision_is_refused(archives, tmp_path):
     loaded = read(archives / "half.pt")
     loaded.module.fc.bias.data.fill_(1e6)
     with pytest.raises(JitkitError, match="beyond the range"):
-        loaded.origin.write(loaded.module, tmp_path / "out.pt", None)
+        loaded.source_file.write(loaded.module, tmp_path / "out.pt", None)
 
 
 def test_xnnpack_file_is_saved_with_plain_operators(archives, entries_of, tmp_path):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import only
 from jitkit_converters.onnx.ops.dtypes import via_float32
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 
 @op("Relu", since=1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.dtypes import via_int64
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 _UNARY: dict[str, tuple[int, Callable[[Tensor], Tensor]]] = {
     "Acos": (7, torch.acos),

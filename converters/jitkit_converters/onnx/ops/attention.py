@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.dtypes import known_type, torch_dtype
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 
 def split_heads(x: Tensor, heads: int | None) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.dtypes import FLOAT4, known_type, narrow, torch_dtype, widen
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 Rounding = Literal["up", "down", "nearest"]
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import Ints
+from jitkit_converters.onnx.ops.registry import op
 from jitkit_converters.onnx.ops.windows import AutoPad, even_padding, last_axis_first, place, split_padding
-from jitkit_converters.onnx.registry import op
 
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 _TRANSPOSED = {3: F.conv_transpose1d, 4: F.conv_transpose2d, 5: F.conv_transpose3d}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import listed
 from jitkit_converters.onnx.ops.dtypes import known_type, torch_dtype
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 Device = torch.device | None
 _TYPED: dict[str, Any] = {"check": known_type("dtype")}

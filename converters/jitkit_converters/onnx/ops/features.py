@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import only
 from jitkit_converters.onnx.ops.dtypes import known_type, torch_dtype
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 
 @op("DFT", since=20, static=(1, 2))

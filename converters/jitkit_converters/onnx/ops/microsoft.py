@@ -14,8 +14,8 @@ from jitkit_converters.onnx.ops.arithmetic import clip
 from jitkit_converters.onnx.ops.convolution import conv
 from jitkit_converters.onnx.ops.linear import gemm
 from jitkit_converters.onnx.ops.normalization import layer_normalization, rms_normalization
+from jitkit_converters.onnx.ops.registry import op
 from jitkit_converters.onnx.ops.windows import AutoPad
-from jitkit_converters.onnx.registry import op
 
 microsoft = partial(op, since=1, domain="com.microsoft")
 

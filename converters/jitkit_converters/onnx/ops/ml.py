@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 ml = partial(op, since=1, domain="ai.onnx.ml")
 

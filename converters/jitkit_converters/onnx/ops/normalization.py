@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.dtypes import known_type, torch_dtype, via_float32
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 
 def _like(tensor: Tensor, x: Tensor) -> Tensor:

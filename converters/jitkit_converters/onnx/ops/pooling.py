@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import Ints
+from jitkit_converters.onnx.ops.registry import op
 from jitkit_converters.onnx.ops.windows import AutoPad, Window, place
-from jitkit_converters.onnx.registry import op
 
 _MAX = {3: F.max_pool1d, 4: F.max_pool2d, 5: F.max_pool3d}
 _AVERAGE = {3: F.avg_pool1d, 4: F.avg_pool2d, 5: F.avg_pool3d}

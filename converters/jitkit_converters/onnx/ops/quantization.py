@@ -15,8 +15,8 @@ from jitkit_converters.onnx.ops.arguments import Ints
 from jitkit_converters.onnx.ops.casts import convert
 from jitkit_converters.onnx.ops.convolution import conv
 from jitkit_converters.onnx.ops.dtypes import integer_range, known_type, narrow, torch_dtype, widen, without_autocast
+from jitkit_converters.onnx.ops.registry import op
 from jitkit_converters.onnx.ops.windows import AutoPad
-from jitkit_converters.onnx.registry import op
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

@@ -12,7 +12,7 @@ from jitkit_converters.onnx.ops import activations as functions
 from jitkit_converters.onnx.ops import retired
 from jitkit_converters.onnx.ops.arguments import Floats
 from jitkit_converters.onnx.ops.dtypes import without_autocast
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 # "foward" is the default of GRU as opset 1 spells it.
 Direction = Literal["forward", "reverse", "bidirectional", "foward"]

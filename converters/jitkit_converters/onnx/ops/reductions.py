@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import Ints, listed, only
 from jitkit_converters.onnx.ops.dtypes import via_float32, via_int64
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 _Reduction = Callable[[Tensor, list[int], bool], Tensor]
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import Floats, Ints
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 Coordinates = Literal[
     "half_pixel",

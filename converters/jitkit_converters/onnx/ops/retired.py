@@ -6,7 +6,7 @@ from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import Ints
 from jitkit_converters.onnx.ops.indexing import slice_of
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 op("DynamicSlice", since=1, static=(1, 2, 3))(slice_of)
 

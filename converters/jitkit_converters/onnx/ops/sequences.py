@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import only
-from jitkit_converters.onnx.registry import op
+from jitkit_converters.onnx.ops.registry import op
 
 
 @op("SequenceEmpty", since=11)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import Ints, listed, only
+from jitkit_converters.onnx.ops.registry import op
 from jitkit_converters.onnx.ops.windows import last_axis_first
-from jitkit_converters.onnx.registry import op
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 

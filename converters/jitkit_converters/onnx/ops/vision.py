@@ -12,8 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import Ints, listed
+from jitkit_converters.onnx.ops.registry import op
 from jitkit_converters.onnx.ops.windows import place
-from jitkit_converters.onnx.registry import op
 
 
 @op("AffineGrid", since=20, static=(1,))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tools.onnx_operator_cases import FLOAT_CASES, QUANTIZED_CASES
+from tests.support.onnx_operator_cases import FLOAT_CASES, QUANTIZED_CASES
 
 
 @pytest.mark.parametrize("case", FLOAT_CASES + QUANTIZED_CASES, ids=str)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from tools.onnx_operator_cases import case, fraction, normal
+from tests.support.onnx_operator_cases import case, fraction, normal
 
 
 def call(name, opset, *inputs, **attributes):

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from jitkit_converters.onnx.registry import OPERATORS
-from tools.onnx_operator_cases import FLOAT_CASES, QUANTIZED_CASES, case, fraction, normal
+from jitkit_converters.onnx.ops.registry import OPERATORS
+from tests.support.onnx_operator_cases import FLOAT_CASES, QUANTIZED_CASES, case, fraction, normal
 
 BEYOND_ONNXRUNTIME = [
     case("Expm1", 29, normal(3)),

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from jitkit_converters.onnx.ops import dtypes, quantization
-from tools.onnx_operator_cases import QUANTIZED_CASES
+from tests.support.onnx_operator_cases import QUANTIZED_CASES
 
 # The inputs that hold quantized values, where those are not just the first.
 CODES = {

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tools.onnx_operator_cases import case
+from tests.support.onnx_operator_cases import case
 
 # Where each of ONNX's gates lies in torch's stack: iofc in ifgo, and zrh in rzn.
 GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}

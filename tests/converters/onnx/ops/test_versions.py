@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from jitkit_converters.onnx import registry
-from jitkit_converters.onnx.acceptance import objection
-from tools.onnx_operator_cases import MICROSOFT, ML, case, fraction, normal
+from jitkit_converters.onnx.ops import registry
+from jitkit_converters.onnx.passes.acceptance import objection
+from tests.support.onnx_operator_cases import MICROSOFT, ML, case, fraction, normal
 
 x = normal(2, 3, 4, 3)
 row, plane = normal(3), normal(3, 4)

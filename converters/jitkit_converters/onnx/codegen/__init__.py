@@ -1,0 +1,1 @@
+"""The torch code and the module that the file becomes."""

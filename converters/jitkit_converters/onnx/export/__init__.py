@@ -1,0 +1,1 @@
+"""A new file from any module."""

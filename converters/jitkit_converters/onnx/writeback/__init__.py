@@ -1,0 +1,1 @@
+"""The same file again, with new weights."""

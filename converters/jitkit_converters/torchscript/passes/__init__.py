@@ -1,0 +1,1 @@
+"""Analyses and rewrites between the file and its code."""

@@ -1,0 +1,125 @@
+"""Whether a model in eval mode gives the same answer every time, and to each sample whatever its neighbours are."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jitkit.adapt.usage import batch_norms
+from jitkit.checks.doctor.verdict import Outcome
+from jitkit.checks.inputs import several_samples
+from jitkit.core.difference import difference
+from jitkit.core.isolation import evaluating
+from jitkit.core.state import find_state
+from jitkit.runtime.batching import Batch
+from jitkit_converters.errors import listed
+from jitkit_converters.torch_compat import tree_leaves, tree_map_only
+
+_SAMPLES = 3
+_REORDERED_SUMS = 1e-5  # A GPU may add in another order each time.
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+def outputs_of(model: nn.Module, inputs: tuple[Any, ...], seed: int = 0) -> Any:
+    """In eval mode and from the present state, which stays as it is."""
+    with evaluating(model):
+        torch.manual_seed(seed)
+        return tree_map_only(Tensor, Tensor.clone, model(*tree_map_only(Tensor, Tensor.clone, inputs)))
+
+
+def check_eval_mode(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
+    first = outputs_of(model, inputs)
+    gap = max((difference(outputs_of(model, inputs, seed), first) for seed in (1, 2, 3)), key=lambda d: d.relative)
+    if not gap.within(_REORDERED_SUMS):
+        return "failed", (
+            f"The same input gives outputs up to {gap.absolute:.3g} apart, so accuracies will vary from run to run. "
+            "The model draws random numbers in eval mode, as dropout with training=True does. Export it again without."
+        )
+    ran = copy.deepcopy(model).eval()
+    before = copy.deepcopy(_state(ran))
+    with torch.no_grad():
+        ran(*tree_map_only(Tensor, Tensor.clone, inputs))
+    after = _state(ran)
+    changed = [name for name in after if name not in before or difference(after[name], before[name]).absolute]
+    if not changed:
+        return "passed", "The same input gives the same output, and no state changes."
+    weights = {id(tensor) for tensors in (ran.parameters(), *batch_norms(ran, inputs)) for tensor in tensors}
+    if learned := [name for name in changed if id(after[name]) in weights]:
+        return "failed", (
+            f"Evaluating changes {listed(learned)}, so each evaluation alters the model. "
+            "Export it again after calling eval()."
+        )
+    return "note", (
+        f"The model keeps state between calls ({listed(changed)}), so an output depends on the calls before it. "
+        "In a streaming model that is by design: reset the state between sequences."
+    )
+
+
+def _state(model: nn.Module) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    for prefix, module in model.named_modules():
+        held = {
+            **vars(module),
+            **dict(module.named_buffers(recurse=False)),
+            **dict(module.named_parameters(recurse=False)),
+        }
+        for name, value in held.items():
+            plain = all(isinstance(leaf, Tensor | int | float | None) for leaf in tree_leaves(value))
+            if plain and name not in _MODULE_ATTRIBUTES:
+                state[f"{prefix}.{name}".lstrip(".")] = value
+    return state
+
+
+def check_batching(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
+    batch, state = several_samples(model, inputs, _SAMPLES), find_state(model)
+    if batch is None or (state and state.batch_method == "stored"):
+        return "note", "The model takes no batch of another size, so there is nothing to compare."
+    tolerance = 10 * (state.loaded.tolerance if state else 1e-4)
+    try:
+        gap = _gap_to_singles(model, batch)
+    except Exception:  # Stored code can raise anything.
+        return "note", "The model fails on a single sample. Keep batches at two samples or more."
+    if gap <= tolerance:
+        return "passed", f"A batch of {_SAMPLES} equals its samples run alone."
+    if _time_comes_first(model, batch, tolerance):
+        return "note", "The samples lie along the second axis, and are independent; the first axis is time."
+    how = "in shape" if gap == torch.inf else f"by {gap:.2g} of the largest value"
+    return "failed", (
+        f"A batch and its samples run alone differ {how}, so results depend on the batch size. The model mixes "
+        "samples, as a mean or softmax over axis 0 does, or BatchNorm without statistics. Correct and export it again."
+    )
+
+
+def _gap_to_singles(model: nn.Module, batch: Batch) -> float:
+    together = tree_leaves(outputs_of(model, batch.values))
+    alone = [tree_leaves(outputs_of(model, batch.rows(index, 1).values)) for index in range(batch.size)]
+    if any(len(leaves) != len(together) for leaves in alone):  # An output with an entry for each sample.
+        return difference(together, alone).relative
+    gaps = [0.0]
+    for whole, *parts in zip(together, *alone, strict=True):
+        if isinstance(whole, Tensor):
+            ways = [difference(whole, joined) for joined in _ways_to_join(parts)]
+            gaps.append(min((0.0 if way.within(0) else way.relative for way in ways), default=torch.inf))
+    return max(gaps)
+
+
+def _ways_to_join(parts: list[Tensor]) -> list[Tensor]:
+    first = parts[0]
+    if any(part.shape != first.shape for part in parts):
+        return [torch.cat(parts)] if all(part.shape[1:] == first.shape[1:] for part in parts) else []
+    ways = [torch.stack(parts), *(torch.cat(parts, axis) for axis in range(first.dim()))]
+    return [*ways, first] if all(torch.equal(part, first) for part in parts) else ways
+
+
+def _time_comes_first(model: nn.Module, batch: Batch, tolerance: float) -> bool:
+    first = batch.values[0]
+    if batch.axes[0] != 0 or not 2 <= first.dim() <= 3:
+        return False
+    try:
+        axes = tuple(None if axis is None else 1 for axis in batch.axes)
+        return _gap_to_singles(model, Batch(batch.values, axes, first.shape[1]).made_up(_SAMPLES)) <= tolerance
+    except Exception:  # Stored code can raise anything.
+        return False

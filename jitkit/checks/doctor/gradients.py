@@ -1,0 +1,151 @@
+"""`check_gradients`: does every parameter get a gradient, and the right one?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from jitkit.checks.doctor.finite_differences import IncomparableError, compare_with_differences, float_outputs
+from jitkit.checks.doctor.verdict import reason_of
+from jitkit.checks.inputs import runnable_inputs
+from jitkit.core.isolation import unchanged
+from jitkit.core.state import name_of
+from jitkit_converters.errors import JitkitError
+from jitkit_converters.torch_compat import tree_leaves, tree_map_only
+
+_STEP_FUNCTIONS = tuple(f"{name}Backward{n}" for name in ("Round", "Floor", "Ceil", "Trunc", "Sign") for n in "01")
+
+
+@dataclass(frozen=True)
+class GradientCheck:
+    no_gradient: tuple[str, ...] = ()
+    """Parameters that training would never change."""
+    not_finite: tuple[str, ...] = ()
+    wrong: tuple[str, ...] = ()
+    """Up to four whose gradient disagrees with finite differences, the last in the model first."""
+    other_branch: tuple[str, ...] = ()
+    """Parameters that these inputs do not reach, in a model that branches. They are not checked."""
+    error: float | None = None
+    """The largest relative gap to finite differences; None if they were not taken."""
+    skipped: str | None = None
+    """Why they were not."""
+
+    @property
+    def ok(self) -> bool:
+        return not (self.no_gradient or self.not_finite or self.wrong)
+
+
+def check_gradients(model: nn.Module, inputs: Any = None, *, seed: int = 0) -> GradientCheck:
+    """Check the gradients of all parameters that require one, in training mode. The model is left as it was.
+
+    `inputs` is a tensor or a tuple of arguments; for a loaded model they can be made up.
+    """
+    if inputs is None:
+        inputs = runnable_inputs(model, seed=seed)
+    inputs = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if not trained:
+        return GradientCheck(skipped="there are no parameters to train")
+    training = runs_in_training(model, inputs)
+    use = _Use()
+    result = _backward(model, inputs, trained, training, seed, use)
+    left_out = {*result.no_gradient, *result.other_branch}
+    names = sorted(_without(trained, left_out), key=lambda name: use.order.get(id(trained[name]), 0))
+    if result.not_finite or not names:
+        return replace(result, skipped="there are no finite gradients to compare")
+    try:
+        agreement = compare_with_differences(model, inputs, names, training, seed)
+    except IncomparableError as error:
+        return replace(result, skipped=str(error))
+    except Exception as error:  # Stored code can raise anything.
+        return replace(result, skipped=f"the model does not run in float64 ({reason_of(error)})")
+    return replace(result, wrong=agreement.wrong, error=agreement.error)
+
+
+def runs_in_training(model: nn.Module, inputs: tuple[Any, ...]) -> bool:
+    """BatchNorm refuses a single sample in training, and some models want targets then."""
+    try:
+        with unchanged(model), torch.no_grad():
+            model.train()(*tree_map_only(Tensor, Tensor.clone, inputs))
+    except Exception:  # Stored code can raise anything.
+        return False
+    return True
+
+
+def _backward(
+    model: nn.Module, inputs: tuple[Any, ...], trained: dict[str, nn.Parameter], training: bool, seed: int, use: _Use
+) -> GradientCheck:
+    reached: set[int] = set()
+    not_finite: dict[str, None] = {}
+    # Both modes, because training may drop whole layers at random, and may add some of its own.
+    for mode in (True, False) if training else (False,):
+        with unchanged(model), torch.enable_grad():
+            torch.default_generator.manual_seed(seed)
+            try:
+                with use:
+                    outputs = float_outputs(model.train(mode)(*tree_map_only(Tensor, Tensor.clone, inputs)))
+                total = sum((output * torch.randn_like(output)).sum() for output in outputs)
+                if not (isinstance(total, Tensor) and total.requires_grad):
+                    continue
+                reached |= _leaves_behind(total)
+                gradients = torch.autograd.grad(total, [*trained.values()], materialize_grads=True)
+            except Exception as error:  # Stored code can raise anything.
+                raise JitkitError(
+                    f"The forward or backward pass of {name_of(model)} fails: {reason_of(error)}."
+                ) from error
+        not_finite |= {name: None for name, g in zip(trained, gradients, strict=True) if not _is_finite(g)}
+        if all(id(parameter) in reached for parameter in trained.values()):
+            break
+    missed = [name for name, parameter in trained.items() if id(parameter) not in reached]
+    branches = use.decides or any(map(_is_switch, inputs))
+    elsewhere = [name for name in missed if branches and id(trained[name]) not in use.order]
+    return GradientCheck(_without(missed, elsewhere), tuple(not_finite), other_branch=tuple(elsewhere))
+
+
+def _is_finite(gradient: Tensor) -> bool:
+    return bool((gradient.to_dense() if gradient.is_sparse else gradient).isfinite().all())
+
+
+def _without(names: Iterable[str], others: Iterable[str]) -> tuple[str, ...]:
+    unwanted = set(others)
+    return tuple(name for name in names if name not in unwanted)
+
+
+def _is_switch(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not value.is_floating_point()
+    return isinstance(value, int | str)
+
+
+def _leaves_behind(total: Tensor) -> set[int]:
+    """The tensors that a gradient can reach. Their values would not tell: a dead ReLU gives zeros for a while, too."""
+    leaves, seen, waiting = set(), set(), [total.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and node.name() not in _STEP_FUNCTIONS:
+            seen.add(node)
+            leaves.add(id(getattr(node, "variable", None)))
+            waiting += [child for child, _ in node.next_functions]
+    return leaves
+
+
+class _Use(TorchDispatchMode):
+    """The order in which a pass reads parameters, and whether it branches on a value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.order: dict[int, int] = {}
+        self.decides = False
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, nn.Parameter):
+                self.order.setdefault(id(leaf), len(self.order))
+        result = function(*args, **(kwargs or {}))
+        self.decides |= isinstance(result, bool)
+        return result

@@ -1,0 +1,42 @@
+"""Running a model in float64, even where its code names another dtype."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from jitkit_converters.torch_compat import tree_map
+
+_WIDER = {
+    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
+    torch.complex64: torch.complex128,
+}
+
+
+def widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(_WIDER[value.dtype]) if value.dtype in _WIDER else value
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+class Float64(TorchDispatchMode):
+    """Widens casts, constants and fresh tensors. With `smooth`, rounding leaves its input as it is."""
+
+    def __init__(self, smooth: bool = False) -> None:
+        super().__init__()
+        self.smooth = smooth
+        self.rounds = False
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = function.overloadpacket.__name__, kwargs or {}
+        if name.startswith(("round", "fake_quantize", "_fake_quantize", "quantize_")):
+            self.rounds = True
+        if self.smooth and name in ("round", "round_"):
+            return args[0].clone() if name == "round" else args[0]
+        # A widened copy would take the change in the original's place.
+        if function.is_view or function._schema.is_mutable:
+            return function(*args, **kwargs)
+        return tree_map(widened, function(*tree_map(widened, args), **tree_map(widened, kwargs)))

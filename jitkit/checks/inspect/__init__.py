@@ -1,0 +1,1 @@
+"""What `jitkit inspect` tells of a file."""

@@ -1,0 +1,174 @@
+"""Everything that `jitkit inspect` tells of a file, whether or not it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jitkit.adapt.head import find_head
+from jitkit.checks.doctor.behaviour import outputs_of
+from jitkit.checks.inputs import runnable_inputs
+from jitkit.checks.inspect.outline import Layer, graph_outline, module_outline
+from jitkit.core.state import state_of
+from jitkit.model import findings_of, load
+from jitkit.probing.inputs import GivenShapes, input_specs
+from jitkit.probing.outputs import find_output
+from jitkit_converters.detection import detect
+from jitkit_converters.errors import JitkitError, UnsupportedError
+from jitkit_converters.protocol import Axis, Finding, ValueSpec
+from jitkit_converters.torch_compat import tree_flatten_with_path
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output."""
+
+    name: str
+    dtype: str | None
+    shape: tuple[Axis, ...] | None
+    declared: bool = True
+    """False where the shape is only that of a run."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    trainable: bool
+
+
+@dataclass(frozen=True)
+class HeadSummary:
+    parameters: tuple[str, ...]
+    outputs: int
+    ends_in: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    format: str
+    producer: str = ""
+    versions: Mapping[str, Any] = field(default_factory=dict)
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[Port, ...] = ()
+    layers: tuple[Layer, ...] = ()
+    parameters: tuple[Weight, ...] = ()
+    operators: Mapping[str, int] = field(default_factory=dict)
+    methods: tuple[str, ...] = ()
+    extra_files: tuple[str, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    head: HeadSummary | None = None
+    findings: tuple[Finding, ...] = ()
+    missing: tuple[str, ...] = ()
+
+
+def inspect_file(path: Path, input_shapes: GivenShapes = None) -> Inspection:
+    """A file that is sound but cannot run is described as far as it goes; a damaged one is refused."""
+    try:
+        model = load(path)
+    except UnsupportedError as refusal:
+        stored = _as_stored(path, detect(path), None, None)
+        return replace(stored, findings=(Finding("cannot_run", str(refusal)),), missing=refusal.missing)
+    state, inputs, problems = state_of(model), None, []
+    input_specs(model, input_shapes)  # A mistake in the given shapes is the user's to see.
+    try:
+        inputs = runnable_inputs(model, input_shapes)
+    except JitkitError as refusal:
+        problems.append(Finding("not_run", f"The shapes inside and the head are not known. {refusal}"))
+    stored = _as_stored(path, state.format, model, inputs)
+    signature = state.loaded.signature
+    return replace(
+        stored,
+        inputs=_ports(signature.inputs, inputs or ()),
+        outputs=_output_ports(signature.outputs, None if inputs is None else outputs_of(model, inputs)),
+        layers=stored.layers if state.format == "onnx" else tuple(module_outline(model, inputs)),
+        parameters=tuple(
+            Weight(name, tuple(tensor.shape), _named(tensor.dtype), tensor.requires_grad)
+            for name, tensor in model.named_parameters()
+        ),
+        metadata={**stored.metadata, **({"jitkit": state.loaded.metadata} if state.loaded.metadata else {})},
+        head=None if inputs is None else _head(model, inputs),
+        findings=(*findings_of(model), *problems),
+    )
+
+
+def _as_stored(path: Path, format: str, model: nn.Module | None, inputs: tuple[Any, ...] | None) -> Inspection:
+    if format == "onnx":
+        return _onnx(path, model, inputs)
+    return _torchscript(path) if format == "torchscript" else Inspection(format)
+
+
+def _torchscript(path: Path) -> Inspection:
+    from jitkit_converters.torchscript import describe
+
+    file = describe(path)
+    return Inspection(
+        "torchscript",
+        f"{file.producer}, {file.made_by}{', with mobile bytecode' * file.mobile}",
+        {"archive version": file.version},
+        _ports(file.signature.inputs, ()),
+        _ports(file.signature.outputs, ()),
+        parameters=tuple(Weight(t.name, t.shape, _named(t.dtype), t.trainable) for t in file.tensors),
+        operators=file.operators,
+        methods=tuple(name + declaration for name, declaration in file.methods.items()),
+        extra_files=tuple(file.extra_files),
+    )
+
+
+def _onnx(path: Path, model: nn.Module | None, inputs: tuple[Any, ...] | None) -> Inspection:
+    from jitkit_converters.onnx import describe
+
+    file = describe(path)
+    return Inspection(
+        "onnx",
+        file.producer,
+        {"IR": file.ir_version, **{f"opset {domain}": version for domain, version in file.opsets.items()}},
+        _ports(file.signature.inputs, ()),
+        _ports(file.signature.outputs, ()),
+        tuple(graph_outline(file, model, inputs)),
+        tuple(Weight(tensor.name, tensor.shape, tensor.type, False) for tensor in file.tensors),
+        file.operators,
+        extra_files=file.side_files,
+        metadata=file.metadata,
+    )
+
+
+def _ports(specs: tuple[ValueSpec, ...], seen: tuple[Any, ...]) -> tuple[Port, ...]:
+    ports = []
+    for spec, value in zip(specs, (*seen, *[None] * len(specs)), strict=False):
+        if spec.shape is None and isinstance(value, Tensor):
+            ports.append(Port(spec.name, _named(value.dtype), tuple(value.shape), declared=False))
+        else:
+            kind = None if spec.kind == "tensor" else spec.kind
+            ports.append(Port(spec.name, _named(spec.dtype) if spec.dtype else kind, spec.shape))
+    return tuple(ports)
+
+
+def _output_ports(specs: tuple[ValueSpec, ...], outputs: Any) -> tuple[Port, ...]:
+    if outputs is None:
+        return _ports(specs, ())
+    leaves, _ = tree_flatten_with_path(outputs)
+    if len(leaves) != len(specs) or isinstance(outputs, dict):
+        steps = [[str(getattr(step, "key", getattr(step, "idx", step))) for step in path] for path, _ in leaves]
+        specs = tuple(ValueSpec(".".join(path) or "output") for path in steps)
+    return _ports(specs, tuple(leaf for _, leaf in leaves))
+
+
+def _head(model: nn.Module, inputs: tuple[Any, ...]) -> HeadSummary | None:
+    with suppress(JitkitError, RuntimeError):  # Not every model has scores, or a backward pass.
+        ending = find_output(model, inputs)
+        head = find_head(model, inputs, ending)
+        if head is not None or ending.final_activation:
+            return HeadSummary(tuple(head.axes) if head else (), ending.num_classes, ending.final_activation)
+    return None
+
+
+def _named(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,1 @@
+"""What every layer stands on: state, metadata, devices, tolerances, progress and atomic writes."""

@@ -1,0 +1,175 @@
+"""Fitting images to a model's input: flat, channels first or channels last."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from jitkit.core.devices import device_of
+from jitkit.core.isolation import evaluating
+from jitkit.core.progress import Progress
+from jitkit.core.state import metadata_of, name_of
+from jitkit.data.split import ImageShape
+from jitkit.modalities.image.normalization import Normalization
+from jitkit.probing.inputs import USUAL_IMAGES, GivenShapes, InputSpec, input_specs
+from jitkit_converters.errors import JitkitError
+from jitkit_converters.protocol import Axis
+from jitkit_converters.torch_compat import tree_leaves
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    sample: Shape
+    """One sample as the model takes it."""
+    image: ImageShape
+    channels_last: bool = False
+    dtype: torch.dtype = torch.float32
+
+    def blank(self, count: int, device: torch.device) -> Tensor:
+        """A batch of noise."""
+        noise = torch.rand(count, *self.sample, generator=torch.Generator().manual_seed(0))
+        return (noise if self.dtype.is_floating_point else noise * 127).to(device, self.dtype)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    layout: Layout
+    normalization: Normalization
+
+    def __post_init__(self) -> None:
+        channels, counts = self.layout.image[0], {len(self.normalization.mean), len(self.normalization.std)}
+        if not counts <= {1, channels} and (self.normalization.name, channels) != ("imagenet", 1):
+            raise JitkitError(f"The model takes {channels} channel(s), but the mean or std has {max(counts)} numbers.")
+        if not self.layout.dtype.is_floating_point and self.normalization.name != "raw":
+            raise JitkitError(f"The model takes pixels as integers ({self.layout.dtype}). Use --normalize raw.")
+
+    def __call__(self, pixels: Tensor, white: float) -> Tensor:
+        """From [N, *layout.image] on the scale 0..`white` to the model's input."""
+        layout, norm = self.layout, self.normalization
+        x = pixels.to(torch.float64 if layout.dtype == torch.float64 else torch.float32)
+        if norm.name == "raw":
+            x = x if white == 255 else x * (255 / white)
+        else:
+            x = x / white
+            if any(norm.mean) or any(std != 1 for std in norm.std):
+                x = x.sub_(self._per_channel(norm.mean, x)).div_(self._per_channel(norm.std, x))
+        if not layout.dtype.is_floating_point:
+            x = x.round() - (128 if layout.dtype == torch.int8 else 0)
+        if layout.channels_last:
+            x = x.permute(0, 2, 3, 1)
+        return x.reshape(len(x), *layout.sample).to(layout.dtype).contiguous()
+
+    def _per_channel(self, values: tuple[float, ...], like: Tensor) -> Tensor | float:
+        if len(values) == 1 or self.layout.image[0] == 1:
+            return sum(values) / len(values)
+        return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True).reshape(-1, 1, 1)
+
+
+def choose_layout(model: nn.Module, own: ImageShape, input_shapes: GivenShapes, progress: Progress) -> Layout:
+    """The layout that the model asks for. Where it leaves sizes open: the images' `own`, else the usual ones."""
+    spec = _image_input(model, input_shapes)
+    pattern = None if spec.shape is None else spec.shape[1:]
+    weights = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    dtype = spec.dtype if spec.dtype is not None and not spec.dtype.is_floating_point else weights
+    settled = pattern is not None and all(isinstance(size, int) for size in pattern)
+    failure = None
+    for sample in _candidates(pattern, own):
+        layout = _read(sample, own, dtype)
+        if layout is None:
+            continue
+        problem = _problem(model, layout)
+        if problem is None:
+            if not settled:
+                reason = "the data's own" if layout.image == own else "the first of the usual shapes that runs"
+                progress.chose("input shape", _shown(sample), reason)
+            elif layout.image != own:
+                source = (
+                    "--input-shape" if input_shapes else "the record" if metadata_of(model).input_shape else "the file"
+                )
+                progress.chose("image shape", _shown(layout.image), f"from {source}; the data's is {_shown(own)}")
+            return layout
+        failure = failure or f"On a batch of {_shown(sample)} {problem}"
+    takes = f", which takes {_shown(pattern)}" if pattern is not None else ""
+    advice = "Check --input-shape." if input_shapes else "If you know its input, give it as --input-shape 1,3,224,224."
+    raise JitkitError(
+        f"Images of {_shown(own)} do not fit {name_of(model)}{takes}. "
+        f"{failure or 'That is not the shape of a grey or colour image.'}\n{advice}"
+    )
+
+
+def _image_input(model: nn.Module, input_shapes: GivenShapes) -> InputSpec:
+    specs = input_specs(model, input_shapes) or (InputSpec("input"),)
+    needed = [spec.name for spec in specs[1:] if spec.required]
+    if needed or specs[0].kind != "tensor":
+        raise JitkitError(
+            f"{name_of(model)} is no image classifier: it takes {', '.join(spec.name for spec in specs)}. "
+            "In Python, jitkit.fit and jitkit.evaluate take a DataLoader with any inputs."
+        )
+    return specs[0]
+
+
+def _candidates(pattern: tuple[Axis, ...] | None, own: ImageShape) -> Iterator[Shape]:
+    if pattern is not None and all(isinstance(size, int) for size in pattern):
+        yield tuple(int(size or 0) for size in pattern)
+        return
+    images = [own, *((channels, *own[1:]) for channels in (1, 3)), *USUAL_IMAGES]
+    seen = set()
+    for c, h, w in images:
+        for shape in ((c, h, w), (h, w, c), (c * h * w,), *([(h, w)] if c == 1 else [])):
+            if pattern is not None:
+                if len(shape) != len(pattern) or (len(shape) == 3 and _is_last(pattern, own) != (shape == (h, w, c))):
+                    continue
+                shape = tuple(p if isinstance(p, int) else size for p, size in zip(pattern, shape, strict=True))
+            if shape not in seen:
+                seen.add(shape)
+                yield shape
+
+
+def _is_last(shape: tuple[Axis, ...], own: ImageShape) -> bool:
+    return shape[2] in (1, 3, own[0]) and shape[0] not in (1, 3, own[0])
+
+
+def _read(sample: Shape, own: ImageShape, dtype: torch.dtype) -> Layout | None:
+    """What image a sample of this shape is, if any."""
+    sides = [size for size in sample if size != 1]
+    if len(sides) <= 1:
+        image = _unflattened(math.prod(sample), own)
+        return image and Layout(sample, image, dtype=dtype)
+    if len(sample) == 2:
+        return Layout(sample, (1, sample[0], sample[1]), dtype=dtype)
+    if len(sample) == 3 and _is_last(sample, own):
+        return Layout(sample, (sample[2], sample[0], sample[1]), True, dtype)
+    if len(sample) == 3 and sample[0] in (1, 3, own[0]):
+        return Layout(sample, (sample[0], sample[1], sample[2]), dtype=dtype)
+    return None
+
+
+def _unflattened(count: int, own: ImageShape) -> ImageShape | None:
+    options = [own, (1, *own[1:]), (3, *own[1:])]
+    if min(own[1:]) > 1:  # A row of features is no picture, and resizing it would mix unrelated columns.
+        options += [(c, side, side) for c in (1, 3) if (side := math.isqrt(count // c)) >= 4]
+    return next((shape for shape in options if math.prod(shape) == count), None)
+
+
+def _problem(model: nn.Module, layout: Layout) -> str | None:
+    """Why the model does not take this layout. A `view(-1, n)` takes many wrong ones, but changes the batch size."""
+    count = 3
+    try:
+        with evaluating(model):
+            outputs = model(layout.blank(count, device_of(model)))
+    except Exception as error:  # Stored code can raise anything.
+        return f"it fails: {(str(error).strip() or type(error).__name__).splitlines()[0]}"
+    shapes = [tuple(leaf.shape) for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+    if not any(shape[:1] == (count,) for shape in shapes):
+        return f"it does not return one row for each of {count} images, but {shapes}."
+    return None
+
+
+def _shown(shape: tuple[Axis, ...]) -> str:
+    return " x ".join("?" if size is None else str(size) for size in shape) or "one number"

@@ -1,0 +1,103 @@
+"""The `forward` of a model whose file is fixed at one batch size, and the check that it makes once."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
+
+from jitkit.core.intercept import CheckedStates
+from jitkit.core.isolation import evaluating
+from jitkit.core.state import state_of
+from jitkit.probing.inputs import make_inputs
+from jitkit.runtime import batching
+from jitkit_converters.protocol import Finding
+from jitkit_converters.torch_compat import tree_leaves, tree_map_only
+
+_MODULE_METHODS: dict[str, Any] = {"__call__": nn.Module.__call__, "__getattr__": nn.Module.__getattr__}
+
+
+def batch_findings(model: nn.Module) -> list[Finding]:
+    state = state_of(model)
+    stored = state.loaded.fixed_batch
+    if stored is None:
+        return []
+    if state.batch_method is None:
+        # Without an input that runs, the check is left to the first call.
+        with suppress(Exception), evaluating(model):
+            batch = batching.Batch.of(make_inputs(model, stored), state.loaded.signature.inputs, stored)
+            if batch is not None:
+                _settle(model, inspect.unwrap(type(model).forward), batch)
+    if state.batch_method is None:
+        message = f"The file may be fixed at a batch of {stored}. The first call at another size checks its repair."
+        return [Finding("batch_unchecked", message)]
+    return batching.findings_for(state.batch_method, stored)
+
+
+def at_any_batch_size(stored_forward: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(stored_forward)
+
+    @functools.wraps(stored_forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = state_of(self)
+        stored = state.loaded.fixed_batch or 1
+        if kwargs:
+            bound = signature.bind(self, *args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args[1:], bound.kwargs
+        call = functools.partial(stored_forward, self, **kwargs)
+        batch = batching.Batch.of(args, state.loaded.signature.inputs, stored)
+        if batch is None or (isinstance(batch.size, int) and batch.size == 0):
+            return call(*args)
+        # In training, even the stored size needs the method: it decides which statistics BatchNorm uses.
+        if isinstance(batch.size, int) and batch.size == stored and not self.training:
+            return batching.run("stored", call, batch, stored)
+        method = state.batch_method or _settle(self, functools.partial(stored_forward, **kwargs), batch)
+        return batching.run(method or "stored", call, batch, stored)
+
+    return forward
+
+
+def _settle(model: nn.Module, stored_forward: Callable[..., Any], batch: batching.Batch) -> batching.Method | None:
+    """Check the batch repair, once. Loading does not, so that it never runs the model."""
+    state = state_of(model)
+    traced = any(type(leaf).__name__ in ("FakeTensor", "FunctionalTensor") for leaf in tree_leaves(batch.values))
+
+    def check() -> batching.Method | None:
+        example = _with_real_tensors(batch) if traced else batch
+        with _untraced(model) if traced else nullcontext(), evaluating(model), CheckedStates():
+            forward = functools.partial(stored_forward, model)
+            return batching.choose_method(forward, example, state.loaded.fixed_batch or 1, state.loaded.tolerance)
+
+    # A fresh thread is outside the caller's tracer, autocast and function modes, which are all thread-local.
+    with ThreadPoolExecutor(1) as pool:
+        state.batch_method = pool.submit(check).result()
+    if state.batch_method is not None:
+        state.real_tensors = {}
+    return state.batch_method
+
+
+@contextmanager
+def _untraced(model: nn.Module) -> Iterator[None]:
+    """A tracer swaps the model's tensors for fakes, and patches the class nn.Module for all threads."""
+    with patch.multiple(nn.Module, **_MODULE_METHODS), _reparametrize_module(model, state_of(model).real_tensors):
+        yield
+
+
+def _with_real_tensors(batch: batching.Batch) -> batching.Batch:
+    def hint(size: Any) -> int:
+        return size if isinstance(size, int) else int(size.node.hint)
+
+    def real(fake: Tensor) -> Tensor:
+        return (torch.rand([hint(size) for size in fake.shape]) * 2).to(fake.device, fake.dtype)
+
+    with torch.random.fork_rng([]):
+        return batching.Batch(tree_map_only(Tensor, real, batch.values), batch.axes, hint(batch.size))

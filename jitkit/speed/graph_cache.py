@@ -1,0 +1,75 @@
+"""The fastest correct way to run a model on batches of images."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from jitkit.core.devices import device_of
+from jitkit.core.intercept import ViewsAsReshapes
+from jitkit.speed.rewrites import convolution_weights, speed_up
+from jitkit.speed.tracing import capture
+
+_WORTH_CAPTURING = 8
+"""Capturing costs about as much as a few batches, so it is done only for shapes that come at least this often."""
+
+
+class GraphCache:
+    """Calls `plain`, which runs `model`, or a faster graph of it where one was made for this mode and shape."""
+
+    def __init__(self, model: nn.Module, plain: Callable[..., Any], rewrite: bool = True) -> None:
+        self._model, self._plain = model, plain
+        self._rewrite = rewrite and device_of(model).type == "cpu" and torch.backends.mkldnn.is_available()
+        self._graphs: dict[tuple[bool, int], fx.GraphModule | None] = {}
+        self._faster: dict[tuple[bool, int], Callable[..., Any]] = {}
+        self.rewrites: list[str] = []
+        self.weights: list[nn.Parameter] = []
+        """Weights that the graphs would rather have channels last. While they are, set `relaid`."""
+        self.relaid = False
+
+    def graph(self, example: Tensor) -> fx.GraphModule | None:
+        """The graph for the model's present mode and this batch size, rewritten for speed."""
+        key = (self._model.training, len(example))
+        if key not in self._graphs:
+            graph = self._graphs[key] = capture(self._model, self._plain, example)
+            applied = speed_up(graph) if graph is not None and self._rewrite and example.dtype == torch.float32 else []
+            if graph is not None and applied:
+                self._faster[key] = graph.forward
+                self.weights = self.weights or convolution_weights(graph)
+                self.rewrites += [name for name in applied if name not in self.rewrites]
+        return self._graphs[key]
+
+    def prepare(self, example: Tensor, calls: int) -> None:
+        """Get ready for this many batches like `example`."""
+        if self._rewrite and calls >= _WORTH_CAPTURING and any(p.dim() == 4 for p in self._model.parameters()):
+            self.graph(example)
+
+    def compile(self, example: Tensor) -> None:
+        """On a GPU, "reduce-overhead" replays each step as a CUDA graph. Other batch sizes stay uncompiled."""
+        mode = "reduce-overhead" if example.is_cuda else "default"
+        compiled = torch.compile(self.graph(example) or self._plain, mode=mode, dynamic=False)
+        self._faster[self._model.training, len(example)] = compiled
+
+    def evaluation(self, batches: int) -> Callable[..., Any]:
+        """For one pass over this many batches, of which the first is a full one."""
+        prepared = False
+
+        def run(x: Tensor) -> Any:
+            nonlocal prepared
+            if not prepared:
+                prepared = True
+                self.prepare(x, batches // 4)  # Without a backward pass, there is less to gain from each.
+            return self(x)
+
+        return run
+
+    def __call__(self, *inputs: Any) -> Any:
+        faster = self._faster.get((self._model.training, len(inputs[0]))) if self._faster else None
+        if faster is not None:
+            return faster(*inputs)
+        with ViewsAsReshapes() if self.relaid else nullcontext():
+            return self._plain(*inputs)

@@ -1,0 +1,108 @@
+"""One forward pass as a graph of torch operators, for one mode and one batch size."""
+
+from __future__ import annotations
+
+import gc
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.autograd.function import BackwardCFunction
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from jitkit.core.isolation import unchanged
+from jitkit.core.state import find_state
+
+
+def capture(model: nn.Module, forward: Callable[[Tensor], Any], example: Tensor) -> fx.GraphModule | None:
+    """The graph of `forward`, which runs `model`. It shares the model's tensors.
+
+    None where a graph might not do what the model does: control flow that depends on the data, state outside of
+    tensors, hooks, hand-written gradients, or Python code that came from no file.
+    """
+    if not _is_all_from_its_file(model):
+        return None
+    results = []
+
+    def run(x: Tensor) -> Any:
+        results.append(forward(x))
+        return results[0]
+
+    with unchanged(model), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        before = _attributes(model)
+        try:
+            graph = make_fx(run, pre_dispatch=True)(example)
+        except Exception:  # The tracer refuses in many ways, and the plain model is always there.
+            return None
+        if _attributes(model) != before or not isinstance(results[0], Tensor) or _has_own_gradient(results[0]):
+            return None
+    results.clear()
+    gc.collect(1)  # The tracer's reference cycles hold this pass's activations.
+    return graph
+
+
+def tensor_of(graph: fx.GraphModule, node: fx.Node) -> Any:
+    """What a get_attr node stands for."""
+    return getattr(graph, str(node.target))
+
+
+def shape_of(node: Any) -> tuple[int, ...]:
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    return tuple(value.shape) if isinstance(value, Tensor) else ()
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An operator's arguments by name, defaults included."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:
+        return {}
+    named = {argument.name: argument.default_value for argument in schema.arguments}
+    return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
+
+
+def changed_in_place(node: fx.Node) -> list[fx.Node]:
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    values = arguments(node)
+    written = [values[a.name] for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    flat = [item for value in written for item in (value if isinstance(value, list | tuple) else [value])]
+    return [item for item in flat if isinstance(item, fx.Node)]
+
+
+def _is_all_from_its_file(model: nn.Module) -> bool:
+    state = find_state(model)
+    if state is None or not state.runs_whole_batches:
+        return False
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return all(
+        (type(part) in state.module_types or type(part).__module__.startswith("torch.nn."))
+        and "forward" not in vars(part)
+        and not any(getattr(part, kind) for kind in hooks)
+        for part in model.modules()
+    )
+
+
+def _attributes(model: nn.Module) -> list[Any]:
+    def mark(value: Any) -> Any:
+        if isinstance(value, dict):
+            return [(mark(key), mark(item)) for key, item in value.items()]
+        if isinstance(value, list):
+            return [mark(item) for item in value]
+        return repr(value) if isinstance(value, bool | int | float | str) else id(value)
+
+    return [mark(vars(part)) for part in model.modules()]
+
+
+def _has_own_gradient(result: Tensor) -> bool:
+    pending, seen = [result.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, BackwardCFunction):
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(child for child, _ in node.next_functions)
+    return False

@@ -1,0 +1,141 @@
+"""Each fast path against the plain result."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import jitkit
+from jitkit.core.state import state_of
+from jitkit.speed.graph_cache import GraphCache
+from jitkit.speed.small_maps import dense_convolution, depthwise_convolution
+from jitkit.speed.tracing import capture
+from jitkit.training.checkpoint import read_checkpoint
+from tests.support.samples import DIGITS, bars_split, onnx_file
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model starts near chance")
+
+
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_matrix_products_equal_conv2d_and_its_gradients(depthwise):
+    draw = random.Random(0).randint
+    for _ in range(60):
+        kernel, stride, padding = ((draw(low, high), draw(low, high)) for low, high in ((1, 5), (1, 3), (0, 3)))
+        size = [max(draw(1, 6), k - 2 * p) for k, p in zip(kernel, padding, strict=True)]
+        channels = draw(1, 4)
+        shapes = ((draw(1, 3), channels, *size), (channels, 1 if depthwise else channels, *kernel), (channels,))
+        tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+        ours = (depthwise_convolution if depthwise else dense_convolution)(*tensors, stride, padding)
+        theirs = functional.conv2d(*tensors, stride, padding, groups=channels if depthwise else 1)
+        direction = torch.randn_like(theirs)
+        torch.testing.assert_close(*((y, *torch.autograd.grad(y, tensors, direction)) for y in (ours, theirs)))
+
+
+def every_rewrite_file(path):
+    text = """g (float[N, 1, 8, 8] x) => (float[N, 4] y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, w1) b = Relu(a) c = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
+        d = BatchNormalization(c, scale, bias, mean, var)
+        e = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(d, w2, b2) f = Tanh(e)
+        h = Conv<pads = [2, 2, 2, 2], group = 64>(f, w3) i = Flatten(h) y = Gemm(i, w4)
+    }"""
+    norm = {"scale": (64,), "bias": (64,), "mean": (64,), "var": torch.ones(64).numpy()}
+    small = (torch.randn(64, 64, 3, 3) / 10).numpy()
+    return onnx_file(path, text, w1=(64, 1, 3, 3), w2=small, b2=(64,), w3=(64, 1, 5, 5), w4=(256, 4), **norm)
+
+
+REWRITES = ["pooling before ReLU", "channels last", "small maps as matrix products"]
+CACHED = ["frozen layers cached for training", "frozen layers cached for validation"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "paths"),
+    [
+        ({}, REWRITES),
+        ({"lora": 2}, REWRITES),
+        ({"head_only": True}, REWRITES + CACHED),
+        ({"freeze": "w1"}, REWRITES + CACHED),
+        ({"head_only": True, "augment": "flip"}, REWRITES + CACHED[1:]),
+        ({"head_only": True, "cache_mb": 0}, REWRITES),
+    ],
+)
+def test_a_fast_run_equals_the_plain_one(tmp_path, settings, paths):
+    path = every_rewrite_file(tmp_path / "m.onnx")
+    fast, plain = jitkit.load(path), jitkit.load(path)
+    settings = {"epochs": 2, "batch_size": 16, "optimizer": "sgd", "lr": 1e-3, "normalize": "unit", **settings}
+    history = jitkit.fit(fast, bars_split(), checkpoint_dir=tmp_path, **settings)
+    expected = jitkit.fit(plain, bars_split(), fast=False, **settings)
+    assert read_checkpoint(tmp_path).choices["fast paths"] == paths
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
+    assert history.best.val_loss == pytest.approx(expected.best.val_loss, rel=1e-4)
+
+
+def test_dropout_after_the_cached_layers_stays_random():
+    fast, plain = jitkit.load(DIGITS), jitkit.load(DIGITS)
+    for model in (fast, plain):
+        settings = {"epochs": 2, "batch_size": 16, "optimizer": "sgd", "lr": 1e-3, "normalize": "unit"}
+        jitkit.fit(model, bars_split(40, side=28), head_only=True, fast=model is fast, **settings)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+class Stored(nn.Module):
+    """Counts as code from a file."""
+
+    def __init__(self, code):
+        super().__init__()
+        self.conv, self.code, self.calls = nn.Conv2d(2, 3, 1), code, 0
+        vars(self)["_jitkit"] = state_of(jitkit.load(DIGITS))
+        state_of(self).module_types = {Stored}
+
+    def forward(self, x):
+        return self.code(self, self.conv(x))
+
+
+class Straight(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+def counting(module, x):
+    module.calls += 1
+    return x * module.calls
+
+
+def writing_through_a_view(module, x):
+    x.view(len(x), -1)[:, 0] = 0
+    return x
+
+
+@pytest.mark.parametrize("code", [counting, lambda m, x: x if x.sum() > 0 else -x, lambda m, x: Straight.apply(x)])
+def test_what_a_graph_would_get_wrong_is_not_captured(code):
+    model = Stored(code)
+    assert capture(model, model, torch.rand(2, 2, 4, 4)) is None and model.calls == 0
+
+
+def test_a_hook_is_never_left_out():
+    model = jitkit.load(DIGITS)
+    assert capture(model, model, torch.rand(2, 1, 28, 28)) is not None
+    model.fc.register_forward_hook(lambda module, inputs, output: None)
+    assert capture(model, model, torch.rand(2, 1, 28, 28)) is None
+
+
+@pytest.mark.parametrize(("code", "rewritten"), [(writing_through_a_view, False), (lambda m, x: x.view(2, -1), True)])
+def test_views_keep_their_meaning(code, rewritten):
+    model, x = Stored(code), torch.rand(2, 2, 4, 4)
+    programs = GraphCache(model, model)
+    programs.prepare(x, 100)
+    assert bool(programs.rewrites) == rewritten
+    torch.testing.assert_close(programs(x), model(x))
+
+
+def test_compile_gets_the_captured_graph_and_keeps_the_result(tmp_path, monkeypatch):
+    compiled, compile_ = [], torch.compile
+    # The eager backend traces as the others do, and needs no C++ compiler.
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compiled.append(f) or compile_(f, backend="eager"))
+    path = every_rewrite_file(tmp_path / "m.onnx")
+    models = jitkit.load(path), jitkit.load(path)
+    for model in models:
+        jitkit.fit(model, bars_split(40), epochs=1, batch_size=16, optimizer="sgd", lr=1e-3, compile=model is models[0])
+    assert [isinstance(graph, torch.fx.GraphModule) for graph in compiled] == [True]
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-4, atol=1e-5)
