@@ -25,13 +25,14 @@ _DIM = 32
 
 
 @dataclass(frozen=True, eq=False)
-class ArrayImages:
+class ArrayImages(Images):
     """Images that stay in the array they came in, whatever its dtype and layout. Build one with `of`."""
 
     pixels: np.ndarray
     """A view as [N, C, H, W]."""
-    white: float
-    name: Callable[[int], str]
+    shape: ImageShape
+    pixel_max: float
+    locator: Callable[[int], str]
     invert: bool = False
     in_memory: bool = True
 
@@ -41,11 +42,11 @@ class ArrayImages:
         array: np.ndarray,
         source: str = "the array",
         settings: DataSettings | None = None,
-        name: Callable[[int], str] | None = None,
+        locator: Callable[[int], str] | None = None,
     ) -> ArrayImages:
         """From flat rows, grey images, or images with channels first or last."""
         settings = settings or DataSettings()
-        name = name or (lambda index: f"{source}, image {index}")
+        locator = locator or (lambda index: f"{source}, image {index}")
         if array.dtype.kind not in "buif":
             raise JitkitError(f"{source} holds {array.dtype} values where pixels should be. Pixels are numbers.")
         if array.size == 0:
@@ -53,29 +54,27 @@ class ArrayImages:
         pixels = _channels_first(_unflattened(array, source, settings), source, settings)
         if settings.transpose:
             pixels = pixels.swapaxes(2, 3)
-        return cls(pixels, _white(pixels, source, settings, name), name, settings.invert)
+        return cls(pixels, pixels.shape[1:], _pixel_max(pixels, source, settings, locator), locator, settings.invert)
 
-    @property
-    def shape(self) -> ImageShape:
-        _, channels, height, width = self.pixels.shape
-        return channels, height, width
+    def locate(self, row: int) -> str:
+        return self.locator(row)
 
     def __len__(self) -> int:
         return len(self.pixels)
 
-    def take(self, indices: Tensor, shape: ImageShape) -> Tensor:
+    def take(self, indices: Tensor, shape: ImageShape | None = None) -> Tensor:
         """As uint8 where bytes need no change, else as float32."""
-        chosen = self.pixels[indices.cpu().numpy()]
+        chosen, shape = self.pixels[indices.cpu().numpy()], shape or self.shape
         batch = torch.from_numpy(np.ascontiguousarray(chosen, None if chosen.dtype == np.uint8 else np.float32))
         is_row = self.shape[:2] == (1, 1) and self.shape[2] > 1
-        batch = self._rows_as(batch, shape) if is_row else fitted(batch, shape, self.name(0))
-        return self.white - batch if self.invert else batch  # Last, so that an alpha channel is not inverted.
+        batch = self._rows_as(batch, shape) if is_row else fitted(batch, shape, self.locate(0))
+        return self.pixel_max - batch if self.invert else batch  # Last, so that an alpha channel is not inverted.
 
     def _rows_as(self, rows: Tensor, shape: ImageShape) -> Tensor:
         # Rows of unknown height and width can be folded, but resizing them would mix unrelated pixels.
         if shape[0] != 1 or math.prod(shape) != self.shape[2]:
             raise JitkitError(
-                f"{self.name(0)} is a row of {self.shape[2]} values, which does not fit the model's "
+                f"{self.locate(0)} is a row of {self.shape[2]} values, which does not fit the model's "
                 f"{' x '.join(map(str, shape))}. Give the images' own size with --image-shape HEIGHT,WIDTH."
             )
         return rows.reshape(-1, *shape)
@@ -163,49 +162,49 @@ def _channels_first(array: np.ndarray, source: str, settings: DataSettings) -> n
     return array if as_first <= as_last else array.transpose(0, 3, 1, 2)
 
 
-def _white(pixels: np.ndarray, source: str, settings: DataSettings, name: Callable[[int], str]) -> float:
+def _pixel_max(pixels: np.ndarray, source: str, settings: DataSettings, locator: Callable[[int], str]) -> float:
     with np.errstate(over="ignore", invalid="ignore"):
         lowest, highest = pixels.min((1, 2, 3)).astype(np.float32), pixels.max((1, 2, 3)).astype(np.float32)
     if not (finite := np.isfinite(lowest) & np.isfinite(highest)).all():
-        raise JitkitError(f"{name(int(finite.argmin()))} has a pixel that is NaN or infinite. Correct or remove it.")
+        raise JitkitError(f"{locator(int(finite.argmin()))} has a pixel that is NaN or infinite. Correct or remove it.")
     if settings.pixel_max is not None:
         return float(settings.pixel_max)
     is_float = pixels.dtype.kind == "f"
     slack = _OVERSHOOT if is_float else 0.0
     if (np.median(highest) if is_float else highest.max()) <= 1 + slack and highest.max() > 0:
-        white = 1.0
+        pixel_max = 1.0
     else:
-        white = 65535.0 if pixels.dtype == np.uint16 and highest.max() > 255 else 255.0
-    if white > 1 and 0 < highest.max() <= _DIM and lowest.min() < 0:
+        pixel_max = 65535.0 if pixels.dtype == np.uint16 and highest.max() > 255 else 255.0
+    if pixel_max > 1 and 0 < highest.max() <= _DIM and lowest.min() < 0:
         slack = 0.0  # Standardised values, not dark bytes.
-    if (outside := (lowest < -slack * white) | (highest > (1 + slack) * white)).any():
+    if (outside := (lowest < -slack * pixel_max) | (highest > (1 + slack) * pixel_max)).any():
         index = int(outside.argmax())
         raise JitkitError(
-            f"{name(index)} has pixels from {lowest[index]:g} to {highest[index]:g}, outside 0..{white:g}. "
+            f"{locator(index)} has pixels from {lowest[index]:g} to {highest[index]:g}, outside 0..{pixel_max:g}. "
             "Correct it, or give the value of white with --pixel-max. For values that are already normalised, "
             "pass --pixel-max 1 --normalize unit."
         )
-    if white > 1 and 0 < highest.max() <= _DIM:
+    if pixel_max > 1 and 0 < highest.max() <= _DIM:
         _log.warning(
             f"The brightest pixel of {source} is {highest.max():g}, and white is taken to be 255. "
             f"If it is {highest.max():g}, pass --pixel-max {highest.max():g}."
         )
-    return white
+    return pixel_max
 
 
 def on_one_scale(splits: Mapping[str, Images]) -> dict[str, Images]:
-    """The splits of one data set, each with its white. Integers of one type share the highest: a split may be dark."""
-    settled = dict(splits)
-    if len({images.white for images in splits.values()}) < 2:
-        return settled
+    """The splits of a data set, each with its `pixel_max`. Integers of one type share the highest: one may be dark."""
+    rescaled = dict(splits)
+    if len({images.pixel_max for images in splits.values()}) < 2:
+        return rescaled
     arrays = {name: images for name, images in splits.items() if isinstance(images, ArrayImages)}
     for name, images in arrays.items():
         if images.pixels.dtype.kind in "ui":
-            alike = (other.white for other in arrays.values() if other.pixels.dtype == images.pixels.dtype)
-            settled[name] = replace(images, white=max(alike))
-    taken = ", ".join(f"{images.white:g} in {name}" for name, images in settled.items())
+            alike = (other.pixel_max for other in arrays.values() if other.pixels.dtype == images.pixels.dtype)
+            rescaled[name] = replace(images, pixel_max=max(alike))
+    taken = ", ".join(f"{images.pixel_max:g} in {name}" for name, images in rescaled.items())
     _log.warning(
         f"The splits differ in the range of their pixels, and white is taken to be {taken}. "
         "If that is wrong, store them on one scale and give its white with --pixel-max."
     )
-    return settled
+    return rescaled

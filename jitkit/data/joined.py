@@ -11,8 +11,8 @@ from torch import Tensor
 from jitkit.data.split import Images, ImageShape
 
 
-class JoinedImages:
-    white = 255.0
+class JoinedImages(Images):
+    pixel_max = 255.0
 
     def __init__(self, pieces: Sequence[Images]) -> None:
         self.pieces = pieces
@@ -26,15 +26,15 @@ class JoinedImages:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def take(self, indices: Tensor, shape: ImageShape) -> Tensor:
-        indices = indices.cpu()
+    def take(self, indices: Tensor, shape: ImageShape | None = None) -> Tensor:
+        indices, shape = indices.cpu(), shape or self.shape
         batch = torch.empty(len(indices), *shape)
         owners = torch.bucketize(indices, self.starts, right=True) - 1
         for owner in owners.unique().tolist():
             piece, chosen = self.pieces[owner], owners == owner
-            batch[chosen] = piece.take(indices[chosen] - self.starts[owner], shape) * (self.white / piece.white)
+            batch[chosen] = piece.take(indices[chosen] - self.starts[owner], shape) * (self.pixel_max / piece.pixel_max)
         return batch
 
-    def name(self, index: int) -> str:
-        owner = int((self.starts <= index).sum()) - 1
-        return self.pieces[owner].name(index - int(self.starts[owner]))
+    def locate(self, row: int) -> str:
+        owner = int((self.starts <= row).sum()) - 1
+        return self.pieces[owner].locate(row - int(self.starts[owner]))

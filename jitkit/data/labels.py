@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from jitkit.data.images import ArrayImages, on_one_scale
+from jitkit.data.images import on_one_scale
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import Images, Split
 from jitkit_converters.errors import JitkitError
@@ -27,13 +27,13 @@ class Part:
     """One split as it is stored: numbers, names or rows of numbers for labels."""
 
     source: str
-    images: Images | ArrayImages
+    images: Images
     labels: np.ndarray
     classes: tuple[str, ...] | None = None
     label_source: str | None = None
 
     def locate(self, index: int) -> str:
-        return f"{self.label_source}, label {index}" if self.label_source else self.images.name(index)
+        return f"{self.label_source}, label {index}" if self.label_source else self.images.locate(index)
 
 
 def number_in(text: str) -> float | None:

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -79,30 +79,24 @@ def _most_common(shapes: Sequence[tuple[int, ...]], settings: DataSettings) -> I
     return (channels, width, height) if settings.transpose else (channels, height, width)
 
 
-@dataclass(frozen=True, eq=False)
-class FileImages:
+class FileImages(Images):
     """Images of any sizes, each fitted by itself."""
 
-    paths: Sequence[str]
-    shape: ImageShape
-    settings: DataSettings
-    decoded: Sequence[np.ndarray] | None = None
-
-    @property
-    def white(self) -> float:
-        return self.settings.pixel_max or 255.0
-
-    @property
-    def in_memory(self) -> bool:
-        return self.decoded is not None
+    def __init__(
+        self, paths: Sequence[str], shape: ImageShape, settings: DataSettings, decoded: Sequence[np.ndarray] = ()
+    ) -> None:
+        self.paths, self.shape, self.settings, self.decoded = paths, shape, settings, decoded
+        self.pixel_max = settings.pixel_max or 255.0
+        self.in_memory = bool(decoded)
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def name(self, index: int) -> str:
-        return self.paths[index]
+    def locate(self, row: int) -> str:
+        return self.paths[row]
 
-    def take(self, indices: Tensor, shape: ImageShape) -> Tensor:
+    def take(self, indices: Tensor, shape: ImageShape | None = None) -> Tensor:
+        shape = shape or self.shape
         batch = torch.empty(len(indices), *shape)
         for position, index in enumerate(indices.tolist()):
             # A JPEG decodes several times faster at a fraction of its size; twice the target loses no detail.
@@ -111,7 +105,7 @@ class FileImages:
             )
             image = torch.tensor(pixels.swapaxes(1, 2) if self.settings.transpose else pixels)
             batch[position] = fitted(image[None], shape, self.paths[index])[0]
-        return self.white - batch if self.settings.invert else batch
+        return self.pixel_max - batch if self.settings.invert else batch
 
 
 def _decode(path: str, settings: DataSettings, least_side: int | None = None) -> np.ndarray:
