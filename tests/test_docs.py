@@ -12,8 +12,8 @@ from PIL import Image
 
 import jitkit
 from jitkit.training.recipe import Recipe
+from tests.support import command_page
 from tests.support.samples import DIGITS, bars, onnx_file, run
-from tools.docs import command_page
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "SECURITY.md", *sorted((ROOT / "docs").glob("*.md"))]

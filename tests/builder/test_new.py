@@ -6,8 +6,8 @@ from torch import nn
 
 import jitkit
 from jitkit.builder.parsing import ACTIVATIONS
+from tests.support.data_fuzzing import fuzz_layers
 from tests.support.samples import run_json
-from tools.fuzz.data import fuzz_layers
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 

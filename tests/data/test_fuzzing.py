@@ -1,6 +1,6 @@
 import pytest
 
-from tools.fuzz.data import fuzz_data
+from tests.support.data_fuzzing import fuzz_data
 
 
 @pytest.mark.filterwarnings("ignore:::PIL")

@@ -8,13 +8,30 @@ import onnx
 import torch
 from click.testing import CliRunner
 from onnx import numpy_helper, parser
+from torch import nn
 
 import jitkit
 from jitkit.cli import program
-from tools.fixtures.demo import Digits
 
 DEMO = Path(jitkit.__file__).parent / "demo"
 DIGITS = DEMO / "digits.pt"
+STORED_SETTINGS = {"epochs": 2, "batch_size": 16, "lr": 0.01, "schedule": "cosine", "normalize": "mnist"}
+"""The run that wrote the checkpoint in fixtures/stored."""
+
+
+class Digits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(*self.block(1, 16), *self.block(16, 32))
+        self.dropout = nn.Dropout(0.2)
+        self.fc = nn.Linear(32 * 7 * 7, 10)
+
+    @staticmethod
+    def block(inputs, outputs):
+        return nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)
+
+    def forward(self, x):
+        return self.fc(self.dropout(self.features(x).flatten(1)))
 
 
 def digits_twin():

@@ -13,8 +13,17 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import jitkit
 from jitkit.training.checkpoint import FILE_NAME, read_checkpoint
-from tests.support.samples import DIGITS, bars, bars_file, bars_split, changed, mlp_file, run_json, weights_of
-from tools.fixtures.stored import SETTINGS
+from tests.support.samples import (
+    DIGITS,
+    STORED_SETTINGS,
+    bars,
+    bars_file,
+    bars_split,
+    changed,
+    mlp_file,
+    run_json,
+    weights_of,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model starts near chance")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -125,7 +134,7 @@ def test_a_stored_checkpoint_of_version_1_resumes(fixtures, tmp_path):
     shutil.copy(stored / "checkpoint-1.safetensors", tmp_path / FILE_NAME)
     first = read_checkpoint(tmp_path).position.epochs
     model = jitkit.load(stored / "start.onnx")
-    history = jitkit.fit(model, stored / "bars.npz", checkpoint_dir=tmp_path, resume=True, **SETTINGS)
+    history = jitkit.fit(model, stored / "bars.npz", checkpoint_dir=tmp_path, resume=True, **STORED_SETTINGS)
     assert len(first) == 1 and history.epochs[0] == first[0]
     torch.testing.assert_close(
         model.state_dict(), jitkit.load(stored / "record-1.onnx").state_dict(), rtol=0, atol=1e-4

@@ -24,7 +24,7 @@ from jitkit_converters.torchscript.file.archive import write_archive
 from jitkit_converters.torchscript.file.pickling import NewStorages, dumps, raw_bytes
 from jitkit_converters.torchscript.file.stored import Global, StoredObject
 from tests.support.architectures import from_torchvision
-from tools.benchmarks.torchscript_sweep import FORMS, compiled
+from tests.support.torchscript_sweep import FORMS, compiled
 
 ROUNDS = 9
 

@@ -4,8 +4,8 @@ import torch
 
 from jitkit_converters.errors import JitkitError, UnsupportedError
 from jitkit_converters.onnx import describe, read
+from tests.support import onnx_fuzzing
 from tests.support.onnx_samples import model_from, write_model
-from tools.fuzz import onnx_files as fuzz_onnx
 
 
 def graph(body):
@@ -111,4 +111,4 @@ def test_functions_that_double_at_each_level_are_refused(tmp_path):
 
 
 def test_random_damage_gives_a_result_or_a_refusal(tmp_path):
-    assert {fuzz_onnx.try_one(seed, tmp_path) for seed in range(150)} == {True, False}
+    assert {onnx_fuzzing.try_one(seed, tmp_path) for seed in range(150)} == {True, False}

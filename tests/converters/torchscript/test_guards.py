@@ -13,7 +13,7 @@ from jitkit_converters.torchscript.file.faults import Fault
 from jitkit_converters.torchscript.file.pickling import dumps
 from jitkit_converters.torchscript.file.stored import Storage, StoredTensor
 from jitkit_converters.torchscript.file.unpickling import unpickle
-from tools.fuzz import torchscript_files as torchscript_fuzz
+from tests.support import torchscript_fuzzing
 
 NAME = "small_residual_traced.pt"
 ONE_FLOAT = Storage("constants", "0", "FloatStorage", 1)
@@ -265,8 +265,8 @@ def test_any_run_of_instructions_gives_a_value_that_survives_writing_or_a_fault(
         assert dumps(unpickle(dumps(value), "data")) == dumps(value)
 
 
-@pytest.mark.parametrize("mutation", torchscript_fuzz.MUTATIONS)
+@pytest.mark.parametrize("mutation", torchscript_fuzzing.MUTATIONS)
 def test_mutated_archive_gives_a_module_or_a_refusal(mutation, tmp_path):
-    outcomes = [torchscript_fuzz.attempt(seed, mutation, tmp_path) for seed in range(30)]
+    outcomes = [torchscript_fuzzing.attempt(seed, mutation, tmp_path) for seed in range(30)]
     assert set(outcomes) <= {"loaded", "refused"}
     assert "refused" in outcomes

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import jitkit
 from jitkit_converters.errors import UnsupportedError
 from jitkit_converters.torchscript import read
-from tools.benchmarks.torchscript_sweep import behaviour, gap
+from tests.support.torchscript_sweep import behaviour, gap
 
 FOLDER = Path(__file__).parents[3] / "fixtures" / "torchscript"
 NAMES = sorted(path.name for path in FOLDER.glob("*.pt*") if path.name != "expected.pt")

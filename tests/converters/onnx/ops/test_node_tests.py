@@ -2,7 +2,7 @@ from importlib.metadata import version
 
 import pytest
 
-from tools.benchmarks import onnx_node_tests
+from tests.support import onnx_node_tests
 
 LISTED_FOR = "1.24."
 MOST_LISTED = 152  # Only ever lowered.

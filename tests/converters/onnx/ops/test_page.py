@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from tools.docs.onnx_operator_page import PAGE, page
+from tests.support.onnx_operator_page import PAGE, page
 
 
 def test_page_of_operators_is_current():

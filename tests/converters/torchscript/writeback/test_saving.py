@@ -12,9 +12,9 @@ from torch.testing import assert_close
 import jitkit
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torchscript import read, read_tensors
-from tools.benchmarks.torchscript_sweep import TOLERANCE, sweep
+from tests.support.torchscript_sweep import TOLERANCE, sweep
 
-FOLDER = Path(__file__).parents[3] / "fixtures" / "torchscript"
+FOLDER = Path(__file__).parents[4] / "fixtures" / "torchscript"
 FILES = sorted(str(each.relative_to(FOLDER)) for each in FOLDER.rglob("*.pt*") if each.suffix != ".json")
 FILES.remove("expected.pt")
 REWRITTEN = ("traced_in_training.pt", "old/xnnpack_1_8.pt")

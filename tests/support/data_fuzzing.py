@@ -1,0 +1,129 @@
+"""Data files and lists of layers, damaged at random: each must give a result or a JitkitError."""
+
+import gzip
+import random
+import re
+import tempfile
+import traceback
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from jitkit.builder.building import plan_of
+from jitkit.builder.parsing import PRESETS, SETTINGS
+from jitkit.data.reading import load_data, load_images
+from jitkit_converters.errors import JitkitError
+from tests.support.data_samples import (
+    csv_rows,
+    csv_text,
+    idx_bytes,
+    npy_bytes,
+    npz_bytes,
+    picture_bytes,
+    sample,
+    write_files,
+)
+
+PIECES = [
+    *(text.encode() for text in ',;\t"\n\r #-.0é'),
+    *b"nan 1e999 label id train 99999999999999999999 -1 \xff\xff\xff\xff \0\0\0\0 \x7f \xff\xfe".split(b" "),
+]
+LINES = [
+    *PRESETS.values(),
+    "input 12x5, lstm 8, dropout 0.1, lstm units=4, batchnorm, leakyrelu 0.2, dense 2, softmax",
+    "input 3x9x9, conv 4 3x5 stride 2 padding same, batchnorm, avgpool 2 1 1, globalpool, flatten",
+]
+WORDS = [
+    *SETTINGS,
+    *sorted({name for settings in SETTINGS.values() for name in settings}),
+    *("0", "1", "-1", "3", "999999999", "99999999999", "1e9", "1e-999", ".5", "nan", "2x", "2x2x2x2"),
+    *("x", "=", ",", "same", "lenet", "\u00b2", "\u0663", "\0", "\x1b[31m"),
+    "",
+]
+
+
+def sound_folders():
+    """In each, the first file is the one to damage."""
+    images, labels = sample(5, 4)
+    names, small = np.array(["cat", "dog", "emu"])[labels], labels.astype(np.uint8)
+    tables = [
+        csv_text(csv_rows(images, labels)),
+        csv_text(csv_rows(images, labels, header=False, label_last=True), "\t"),
+        "Title\n" + csv_text(csv_rows((images / 255).round(2), names), ";").replace(".", ","),
+        "id,emotion,pixels,use\n0,1,0 9 200 4,train\n1,0,3 90 2 4,test\n",
+        "1,2\n3,4\n",
+    ]
+    return [
+        {"images.idx": idx_bytes(images), "labels.idx": idx_bytes(small)},
+        {"images.idx.gz": gzip.compress(idx_bytes(images.astype(np.float32)), mtime=0), "labels.idx": idx_bytes(small)},
+        {"labels.idx": idx_bytes(np.eye(3, dtype=np.float32)[labels]), "images.idx": idx_bytes(images)},
+        {"x.npy": npy_bytes(images / 255), "y.npy": npy_bytes(labels)},
+        {"y.npy": npy_bytes(names), "x.npy": npy_bytes(images)},
+        *({"d.npz": npz_bytes(compressed, x=images, y=labels)} for compressed in (False, True)),
+        *({"d.csv": table.encode()} for table in tables),
+        {"d.csv": tables[0].encode("utf-16")},
+        *(
+            {f"a/1.{kind}": picture_bytes(images[0], kind), "b/1.png": picture_bytes(images[1])}
+            for kind in ("PNG", "JPEG", "GIF", "TIFF", "BMP")
+        ),
+    ]
+
+
+def damaged(raw, rng):
+    for _ in range(rng.choice((1, 1, 2, 5))):
+        start = rng.randrange(min(len(raw), rng.choice((24, 200, 10**6))) + 1)
+        piece = rng.choice((rng.randbytes(1), rng.choice(PIECES), b"", raw[start : start + 40] * 2))
+        raw = raw[:start] + piece + raw[start + rng.choice((0, len(piece), len(piece), 7, 60, len(raw))) :]
+    return raw
+
+
+def read_all(folder, first, rng):
+    if rng.random() < 0.25:
+        found = [load_images([folder / first])]
+    else:
+        found = [split.images for split in vars(load_data(folder)).values() if split]
+    for images in found:
+        batch = images.take(torch.arange(len(images)), images.shape)
+        assert batch.shape == (len(images), *images.shape) and batch.isfinite().all()
+
+
+def garbled(line, rng):
+    pieces = re.findall(r"\w+|\W", line)
+    for _ in range(rng.choice((1, 1, 2, 4))):
+        start = rng.randrange(len(pieces))
+        pieces[start : start + rng.choice((0, 1, 1, 4))] = [rng.choice(WORDS)]
+    return "".join(pieces)
+
+
+def try_data(folders, rng):
+    folder, files = rng.choice(folders)
+    first = next(iter(files))
+    (folder / first).write_bytes(damaged(files[first], rng))
+    read_all(folder, first, rng)
+
+
+def fuzz_data(runs, seed):
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [(write_files(Path(scratch, str(n)), files), files) for n, files in enumerate(sound_folders())]
+        return count_outcomes(partial(try_data, folders), runs, seed)
+
+
+def fuzz_layers(runs, seed):
+    return count_outcomes(lambda rng: plan_of(garbled(rng.choice(LINES), rng)), runs, seed)
+
+
+def count_outcomes(attempt, runs, seed):
+    """How often each came: "read", "refused", or the traceback of a crash."""
+    rng, outcomes = random.Random(seed), Counter()
+    for _ in range(runs):
+        try:
+            attempt(rng)
+            outcomes["read"] += 1
+        except JitkitError:
+            outcomes["refused"] += 1
+        except Exception:
+            outcomes[traceback.format_exc(limit=-3)] += 1
+    return outcomes
