@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from jitkit.inference.prediction import predict as predict
     from jitkit.model import Model as Model
     from jitkit.model import load as load
-    from jitkit.saving.conversion import load_weights as load_weights
-    from jitkit.saving.conversion import save as save
-    from jitkit.saving.same_format import Saved as Saved
+    from jitkit.saving import Saved as Saved
+    from jitkit.saving import save as save
+    from jitkit.saving.weights import load_weights as load_weights
     from jitkit.tasks.metrics import Evaluation as Evaluation
     from jitkit.training.fit import fit as fit
     from jitkit.training.history import DivergedError as DivergedError
@@ -46,7 +46,7 @@ _EXPORTS = {
     "Model": "jitkit.model",
     "Prediction": "jitkit.inference.prediction",
     "Progress": "jitkit.core.progress",
-    "Saved": "jitkit.saving.same_format",
+    "Saved": "jitkit.saving",
     "Split": "jitkit.data.split",
     "check_gradients": "jitkit.checks.doctor.gradients",
     "evaluate": "jitkit.inference.evaluation",
@@ -57,8 +57,8 @@ _EXPORTS = {
     "load_data": "jitkit.data.reading",
     "load_images": "jitkit.data.reading",
     "new": "jitkit.builder.building",
-    "load_weights": "jitkit.saving.conversion",
-    "save": "jitkit.saving.conversion",
+    "load_weights": "jitkit.saving.weights",
+    "save": "jitkit.saving",
     "predict": "jitkit.inference.prediction",
 }
 if not TYPE_CHECKING:

@@ -1,15 +1,17 @@
 """Telling a model's format by its content, and saying what a file is when it is no model."""
 
+import fnmatch
 import zipfile
 from pathlib import Path
 
 from jitkit_converters.errors import JitkitError, weights_only
+from jitkit_converters.formats import FORMATS, by_suffix
+from jitkit_converters.protocol import Format, Loaded
+from jitkit_converters.weights import is_safetensors
 
 _HEAD_BYTES = 512
 _PICKLE_BYTES = 1 << 20
 _READS = "jitkit reads TorchScript, ONNX and .pt2 files."
-# The fields of onnx.ModelProto, as protobuf tags; writers may put any of them first.
-_ONNX_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
 _TORCH_SAVE_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 
 _FOREIGN = (
@@ -27,13 +29,20 @@ _FOREIGN = (
 )
 
 
-def detect(path: Path) -> str:
-    """Gives "torchscript", "onnx" or "pt2", or refuses with what the file really is."""
+def read(path: Path) -> Loaded:
+    try:
+        return detect(path).read(path)
+    except OSError as error:
+        raise JitkitError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def detect(path: Path) -> Format:
+    """Refuses with what the file really is, where it is no model."""
     head = _read_start(path, _HEAD_BYTES)
-    if head[8:10] == b'{"' and not any(
-        head[5:8]
-    ):  # First, since it starts with a length, which may look like anything.
+    if is_safetensors(head):  # First, since it starts with a length, which may look like anything.
         raise weights_only(path, "it is a safetensors file")
+    if found := next((each for each in FORMATS.values() if head.startswith(each.magic)), None):
+        return found
     if head.startswith(b"PK"):
         return _detect_archive(path)
     for offset, magic, what, advice in _FOREIGN:
@@ -43,8 +52,8 @@ def detect(path: Path) -> str:
         raise _pickled(path, _read_start(path, _PICKLE_BYTES), by_torch=_TORCH_SAVE_MAGIC in head)
     if _is_text(head):
         raise _text(path, head)
-    if head[0] in _ONNX_TAGS:
-        return "onnx"
+    if found := next((each for each in FORMATS.values() if head[0] in each.first_bytes), None):
+        return found
     if not any(head):
         raise JitkitError(f"{path} starts with nothing but zeros, as an unfinished download does. Fetch it again.")
     raise JitkitError(f"{path} is not a model file of any format that jitkit knows. {_READS}")
@@ -71,19 +80,18 @@ def _read_start(path: Path, count: int) -> bytes:
 def _folder(path: Path) -> JitkitError:
     if (path / "saved_model.pb").exists():
         return JitkitError(f"{path} is a folder with a TensorFlow SavedModel. Convert it to ONNX with tf2onnx.")
-    models = sorted(file.name for file in path.iterdir() if file.suffix.lower() in (".onnx", ".pt", ".pt2", ".ptl"))
+    models = sorted(file.name for file in path.iterdir() if (found := by_suffix(file)) and found.readable)
     example = f", such as {path / models[0]}" if models else ""
     return JitkitError(f"{path} is a folder, not a model file. Name the model file itself{example}.")
 
 
-def _detect_archive(path: Path) -> str:
+def _detect_archive(path: Path) -> Format:
     try:
         with zipfile.ZipFile(path) as archive:
             entries = {name.partition("/")[2] or name: name for name in archive.namelist()}
-            if entries.keys() & {"archive_format", "serialized_exported_program.json"}:
-                return "pt2"
-            if entries.keys() & {"constants.pkl", "model.json"} or any(name.startswith("code/") for name in entries):
-                return "torchscript"
+            for each in FORMATS.values():
+                if any(fnmatch.filter(entries, pattern) for pattern in each.archive_entries):
+                    return each
             if "data.pkl" in entries:
                 with archive.open(entries["data.pkl"]) as pickle:
                     raise _pickled(path, pickle.read(_PICKLE_BYTES), by_torch=True)

@@ -1,45 +1,28 @@
-"""The formats that jitkit reads and writes: by content when reading, by suffix when writing."""
+"""The formats that jitkit reads and writes. `detection` tells them by content; a target is told by its suffix."""
 
-from __future__ import annotations
-
-import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from jitkit_converters.detection import detect
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.onnx.format import Onnx
+from jitkit_converters.protocol import Format
+from jitkit_converters.pt2.format import Pt2
+from jitkit_converters.source.format import Source
+from jitkit_converters.torchscript.format import TorchScript
+from jitkit_converters.weights import Safetensors
 
-if TYPE_CHECKING:
-    from jitkit_converters.protocol import Loaded
-
-FORMATS = {
-    "torchscript": (".pt", ".pth", ".ptl", ".ts", ".jit", ".torchscript"),
-    "onnx": (".onnx",),
-    "pt2": (".pt2",),
-    "source": (".py",),
-    "safetensors": (".safetensors",),
-}
-"""Each format's suffixes. One that `detect` can name is also a module of this package, with a `read` function."""
+FORMATS: dict[str, Format] = {each.name: each for each in (TorchScript(), Onnx(), Pt2(), Source(), Safetensors())}
 
 _FOREIGN_SUFFIXES = {".engine", ".gguf", ".h5", ".keras", ".mlmodel", ".mlpackage", ".ort", ".pte", ".tflite", ".trt"}
 
 
-def read(path: Path) -> Loaded:
-    reader = importlib.import_module(f"jitkit_converters.{detect(path)}")
-    try:
-        loaded: Loaded = reader.read(path)
-    except OSError as error:
-        raise JitkitError(f"Cannot read {path}: {error.strerror or error}.") from error
-    return loaded
+def by_suffix(path: Path) -> Format | None:
+    return next((each for each in FORMATS.values() if path.suffix.lower() in each.suffixes), None)
 
 
-def target_format(path: Path, source: str | None = None) -> str:
+def target_format(path: Path, source: Format | None = None) -> Format:
     """The format that `path` asks for. A suffix that names none keeps the `source` format."""
-    suffix = path.suffix.lower()
-    for name, suffixes in FORMATS.items():
-        if suffix in suffixes:
-            return name
-    if source is None or suffix in _FOREIGN_SUFFIXES:
-        choices = ", ".join(suffixes[0] for suffixes in FORMATS.values())
+    target = by_suffix(path) or (None if path.suffix.lower() in _FOREIGN_SUFFIXES else source)
+    if target is None:
+        choices = ", ".join(each.suffixes[0] for each in FORMATS.values())
         raise JitkitError(f"jitkit writes no format with the suffix of {path.name}. Use one of {choices}.")
-    return source
+    return target

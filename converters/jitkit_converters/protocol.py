@@ -1,9 +1,10 @@
-"""What every reader gives: a module, its signature, its findings and its source file."""
+"""What every format does, and what every reader gives: a module, its signature, its findings and its source file."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -87,3 +88,123 @@ class Loaded:
     """The batch size that the code may depend on, or None where it surely takes any. See `batch.batch_size`."""
     tolerance: float = 1e-4
     """How far a faithful copy's outputs may be off, as a share of the largest; more for float16 and int8."""
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    trainable: bool
+
+
+@dataclass(frozen=True)
+class NodeSummary:
+    name: str
+    operator: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Description:
+    """What is in a file, told without running it. Its names are the file's own, so they may hold control characters."""
+
+    producer: str
+    versions: Mapping[str, Any]
+    signature: Signature
+    operators: Mapping[str, int]
+    """How often each occurs, the commonest first."""
+    tensors: tuple[TensorSummary, ...]
+    nodes: tuple[NodeSummary, ...] = ()
+    methods: tuple[str, ...] = ()
+    extra_files: tuple[str, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    metadata: str | None = None
+    opset: int | None = None
+    keep_names: bool = True
+    """False where the tensors' names are an exporter's, such as `onnx::Conv_12`, and may be tidied."""
+
+
+class Format(Protocol):
+    """A kind of model file. A subclass overrides what it can do, and imports its libraries only in those methods."""
+
+    name: str
+    suffixes: tuple[str, ...]
+    runtime: str
+    """What `open_runtime` runs a file in."""
+    magic: tuple[bytes, ...] = ()
+    """Its files are recognised by starting with one of these,"""
+    archive_entries: tuple[str, ...] = ()
+    """or as zip archives with an entry that matches one of these patterns below their top folder,"""
+    first_bytes: bytes = b""
+    """or, when they are nothing else that is known, by a first byte among these."""
+    readable: bool = True
+    holds_code: bool = True
+    declares_shapes: bool = True
+    names_values: bool = False
+    """Whether it is a graph of named values and not a tree of modules; it then has `intermediates`."""
+    has_sessions: bool = False
+    """Whether `runtime` is independent of torch and safe for any file; it then has `open_session`."""
+    opsets: range = range(0)
+    packages: tuple[str, ...] = ()
+    """The distributions whose versions matter to it."""
+
+    def read(self, path: Path) -> Loaded:
+        raise NotImplementedError
+
+    def describe(self, path: Path) -> Description:
+        """Also of a file that `read` refuses as unsupported."""
+        raise NotImplementedError
+
+    def read_tensors(self, path: Path) -> dict[str, Tensor]:
+        return dict(self.read(path).module.state_dict())
+
+    def export(self, capture: Any, path: Path, options: ExportOptions) -> list[Finding]:
+        """Write a new file from an `export.program.Capture`, into an empty staging folder."""
+        raise NotImplementedError
+
+    def write_free_batch(self, loaded: Loaded, path: Path, metadata: str | None) -> list[Finding]:
+        """As `SourceFile.write`, with the batch axis made free in the stored code. The caller verifies the result."""
+        raise NotImplementedError
+
+    def check_target(self, path: Path, loaded: Loaded | None, source: Path | None) -> None:
+        """Refuse a name that promises what cannot be written. The model may be `loaded` from `source`."""
+        return
+
+    def weights_file(self, path: Path) -> Path | None:
+        """Where `export` puts the weights, if under a name of their own."""
+        return None
+
+    def publish(self, staged: Path, target: Path) -> None:
+        rename_all(staged, target)
+
+    def open_runtime(self, path: Path) -> Callable[..., Any]:
+        """The file as its users run it, with no repair. Only for a trusted file: this may run code in it."""
+        return self.read(path).module
+
+    def open_session(self, path: Path, device: torch.device | None, optimize: bool, outputs: Sequence[str]) -> Any:
+        """A callable with a `device`. `outputs` names values to give in place of the file's own outputs."""
+        raise NotImplementedError
+
+    def check_runtime(self, installed: Mapping[str, str]) -> tuple[list[str], list[tuple[str, Any, str]]]:
+        """The execution providers that work, and the name, status and message of each check of the installation."""
+        return [], []
+
+    def value_names(self, loaded: Loaded) -> dict[str, str]:
+        """The values that the graph computes from its inputs, in order, each with the node that makes it."""
+        raise NotImplementedError
+
+    def intermediates(self, loaded: Loaded, names: Sequence[str]) -> Callable[..., dict[str, Any]]:
+        """A function of the model's inputs that gives these values by name."""
+        raise NotImplementedError
+
+
+def rename_all(staged: Path, target: Path) -> None:
+    """Move a staged file to the target, after the side files in its folder."""
+    for written in (*(side for side in staged.parent.iterdir() if side != staged), staged):
+        os.replace(written, target.parent / written.name)

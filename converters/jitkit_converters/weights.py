@@ -15,14 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.protocol import Format
 
 _PRODUCER = {"format": "pt", "producer": "jitkit"}
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights", "params")
 
 
-def beside(source: Path) -> Path:
-    """Where the weights of a Python source file lie."""
-    return source.with_suffix(".safetensors")
+class Safetensors(Format):
+    name = runtime = "safetensors"
+    suffixes = (".safetensors",)
+    readable = holds_code = False
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -51,10 +53,22 @@ def write(tensors: Mapping[str, Tensor], path: Path, metadata: str | None) -> No
     path.chmod(mode)  # safetensors makes a file that only its owner can read.
 
 
-def is_safetensors(path: Path) -> bool:
+def is_safetensors(head: bytes) -> bool:
+    return head[8:9] == b"{" and not any(head[5:8])
+
+
+def read_weights(path: Path) -> dict[str, Tensor] | None:
+    """The tensors of a safetensors file or of a state dict; None for any other file."""
     with path.open("rb") as file:
         head = file.read(9)
-    return head[8:] == b"{" and not any(head[5:8])
+    if is_safetensors(head):
+        return read_safetensors(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.partition("/")[2] for name in archive.namelist()}
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return read_state_dict(path) if head.startswith(b"\x80") else None
+    return read_state_dict(path) if "data.pkl" in names and "constants.pkl" not in names else None
 
 
 def header(path: Path) -> dict[str, str]:

@@ -8,19 +8,16 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import jitkit
 from jitkit.builder.kinds import Shape, build_layer, spelled
 from jitkit.builder.parsing import Layer, parse
 from jitkit.core.devices import device_of
+from jitkit.saving import Saved, save
 from jitkit_converters.errors import JitkitError
-
-if TYPE_CHECKING:
-    from jitkit.saving.same_format import Saved
 
 MAX_VALUES = 1_000_000_000
 """The most parameters in a model, and the most values that a layer may make of one sample."""
@@ -49,7 +46,7 @@ class Network(nn.Sequential):
     def save(self, path: str | os.PathLike[str]) -> Saved:
         """Write, check and rename into place, in the format that the suffix names."""
         example = torch.rand(2, *self.input_shape, generator=torch.Generator().manual_seed(0))
-        return jitkit.save(self, path, (example.to(device_of(self)),))
+        return save(self, path, (example.to(device_of(self)),))
 
 
 def new(layers: str | Sequence[str], *, init: str | float = "default", seed: int = 0) -> Network:

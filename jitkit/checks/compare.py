@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jitkit.core import tolerances
 from jitkit.core.difference import difference
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
@@ -22,18 +23,15 @@ from jitkit.inference.runtimes import open_runtime
 from jitkit.modalities.image.layout import choose_layout
 from jitkit.modalities.image.presets import Sample
 from jitkit.probing.inputs import GivenShapes, working_inputs
-from jitkit.probing.padding import with_padding
-from jitkit.probing.samples import samples_for
-from jitkit.saving.targets import run_source
-from jitkit.saving.verification import tolerance_of
+from jitkit.probing.running import cloned, spelled_inputs
+from jitkit.probing.samples import samples_for, varied
 from jitkit.tasks.batches import ImageBatches
 from jitkit.tasks.binding import PreprocessOptions, choose_preprocessing, image_ending
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.export.errors import first_line
 from jitkit_converters.export.program import plain_output
-from jitkit_converters.torch_compat import tree_leaves, tree_map_only
-
-_BATCH_SIZES = (1, 2, 5, 8)
+from jitkit_converters.formats import by_suffix
+from jitkit_converters.torch_compat import tree_leaves
 
 
 @dataclass(frozen=True)
@@ -71,12 +69,12 @@ class _Side:
 
     def run(self, inputs: tuple[Any, ...]) -> list[Any]:
         """The outputs in their order, since ONNX has no dicts and no nesting."""
-        inputs = tree_map_only(Tensor, Tensor.clone, inputs)
+        inputs = cloned(inputs)
         try:
-            outputs = self.forward(*(tree_leaves(inputs) if self.runtime == "onnxruntime" else inputs))
+            outputs = self.forward(*(tree_leaves(inputs) if self.forward is not self.model else inputs))
         except Exception as error:  # Stored code can raise anything.
             raise JitkitError(
-                f"{self.path} does not run on inputs like {_shapes(tree_leaves(inputs))}: {first_line(error)}\n"
+                f"{self.path} does not run on inputs like {spelled_inputs(inputs)}: {first_line(error)}\n"
                 "Both files must take the same inputs; give their shape with --input-shape."
             ) from error
         return [leaf for leaf in tree_leaves(plain_output(outputs)) if leaf is not None]
@@ -101,7 +99,7 @@ def compare(
         batches = _made_up(sides, feeding.shapes, seed)
     else:
         batches = _from_data(sides, data, feeding, batch_size, progress)
-    tolerance = max(tolerance_of(side.model) for side in sides) if tolerance is None else tolerance
+    tolerance = max(tolerances.of_conversion(side.model) for side in sides) if tolerance is None else tolerance
     result = Comparison(0.0, 0.0, tolerance, None, 0, (sides[0].runtime, sides[1].runtime))
     with ExitStack() as stack:
         for side in sides:
@@ -110,11 +108,12 @@ def compare(
 
 
 def _open(path: Path, progress: Progress) -> _Side:
-    if path.suffix.lower() != ".py":
+    named = by_suffix(path)
+    if named is None or named.readable or not named.holds_code:
         opened = open_runtime(path, "auto", "cpu", progress)
         return _Side(path, opened.model, opened.name, opened.session or opened.model)
     try:
-        module = run_source(path)
+        module: Any = named.open_runtime(path)
     except Exception as error:  # The file's own code runs here.
         raise JitkitError(
             f"{path} gives no model: {type(error).__name__}: {first_line(error)}\n"
@@ -133,21 +132,7 @@ def _made_up(sides: tuple[_Side, _Side], shapes: GivenShapes, seed: int) -> list
 
     guide = min(sides, key=lambda side: (not tells_its_inputs(side), find_state(side.model) is None))
     samples = samples_for(guide.model, working_inputs(guide.model, shapes, seed), shapes)
-    batches = [samples.inputs]
-    for offset, size in enumerate(_BATCH_SIZES):
-        inputs = samples.make(samples.sizes(size), seed + offset)
-        # Made-up floats lie in 0..1, where a difference in how negative or large values are treated would hide.
-        for candidate in (inputs, tree_map_only(Tensor, _widened, inputs)):
-            with suppress(JitkitError), evaluating(guide.model):
-                guide.run(candidate)
-                batches.append(candidate)
-    with evaluating(guide.model):
-        masked = with_padding(samples.make(samples.sizes(3), seed), guide.run)
-    return [*batches, masked] if masked else batches
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return 6 * tensor - 3 if tensor.is_floating_point() else tensor
+    return list(varied(samples, evaluating(guide.model)(guide.run), seed))
 
 
 def _from_data(
@@ -180,7 +165,8 @@ def _measure(sides: tuple[_Side, _Side], batches: Iterable[tuple[Any, ...]], res
             samples=result.samples + count,
         )
         if _sizes(expected) != _sizes(actual):
-            mismatch = f"{sides[0].path.name} returns {_shapes(expected)}, and {sides[1].path.name} {_shapes(actual)}"
+            first, second = (side.path.name for side in sides)
+            mismatch = f"{first} returns {spelled_inputs(expected)}, and {second} {spelled_inputs(actual)}"
             return replace(result, max_rel_diff=math.inf, mismatch=mismatch)
         if expected and _is_scores(expected[0]):
             agreeing += int((expected[0].flatten(1).argmax(1) == actual[0].flatten(1).argmax(1)).sum())
@@ -196,7 +182,3 @@ def _is_scores(output: Any) -> bool:
 
 def _sizes(values: list[Any]) -> list[list[int]]:
     return [list(getattr(value, "shape", ())) for value in values]
-
-
-def _shapes(values: list[Any]) -> str:
-    return ", ".join(map(str, _sizes(values)))

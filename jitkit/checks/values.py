@@ -15,9 +15,11 @@ from torch.overrides import TorchFunctionMode
 
 from jitkit.core.intercept import call_name
 from jitkit.core.isolation import evaluating
-from jitkit.core.state import find_state, name_of, state_of
+from jitkit.core.state import find_state, format_of, name_of, state_of
+from jitkit.probing.batch import Batch
 from jitkit.runtime import batching
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.protocol import Format
 from jitkit_converters.torch_compat import tree_leaves, tree_map_only
 
 Values = tuple[Any, dict[str, Any]]
@@ -30,25 +32,24 @@ def intermediates(model: nn.Module, names: str | Sequence[str] | None, *inputs: 
     """
     wanted = [names] if isinstance(names, str) else None if names is None else list(names)
     state = find_state(model)
-    compute = _onnx_values(model, wanted) if state and state.format == "onnx" else partial(_hooked, model, wanted)
+    own = format_of(model)
+    compute = _graph_values(model, own, wanted) if own and own.names_values else partial(_hooked, model, wanted)
     stored = state.loaded.fixed_batch if state else None
-    batch = batching.Batch.of(inputs, state.loaded.signature.inputs, stored) if state and stored else None
+    batch = Batch.of(inputs, state.loaded.signature.inputs, stored) if state and stored else None
     if state is None or stored is None or batch is None or batch.size == stored:
         return compute(*inputs)
     if state.batch_method is None:
         with evaluating(model):
-            model(*inputs)  # This settles how other batch sizes run.
+            model(*inputs)  # This decides how other batch sizes run.
     values: Values = batching.run(state.batch_method or "stored", compute, batch, stored)
     return values
 
 
-def _onnx_values(model: nn.Module, wanted: list[str] | None) -> Callable[..., Values]:
-    from jitkit_converters import onnx
-
+def _graph_values(model: nn.Module, own: Format, wanted: list[str] | None) -> Callable[..., Values]:
     loaded = state_of(model).loaded
-    names = list(onnx.value_names(loaded)) if wanted is None else wanted
+    names = list(own.value_names(loaded)) if wanted is None else wanted
     outputs = [spec.name for spec in loaded.signature.outputs]
-    run = onnx.intermediates(loaded, [*names, *outputs])
+    run = own.intermediates(loaded, [*names, *outputs])
 
     def compute(*inputs: Any) -> Values:
         values = run(*inputs)

@@ -44,7 +44,9 @@ def command(
         raise click.UsageError("--partial goes with --weights.")
     from jitkit.core.state import state_of
     from jitkit.model import load
-    from jitkit.saving.conversion import load_weights, save
+    from jitkit.saving import save
+    from jitkit.saving.weights import load_weights
+    from jitkit_converters.formats import FORMATS
 
     model = load(source)
     state = state_of(model)
@@ -54,9 +56,10 @@ def command(
     output.show_findings(findings)
     saved = save(model, target, input_shapes=input_shapes, opset=opset, free_batch=free_batch, rebuild=rebuild)
     output.show_findings(saved.findings)
-    beside = f", with its weights in {target.with_suffix('.safetensors').name}" if saved.format == "source" else ""
+    written = FORMATS[saved.format]
+    beside = f", with its weights in {file.name}" if (file := written.weights_file(target)) else ""
     output.say(f"Wrote {target} ({saved.format}){beside}.")
-    if saved.format != "safetensors" and saved.max_abs_diff is not None:
+    if written.holds_code and saved.max_abs_diff is not None:
         output.say(f"Loaded again in {saved.runtime}, its outputs differ by at most {saved.max_abs_diff:.3g}.")
     return {
         "output": str(target),

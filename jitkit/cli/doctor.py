@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from jitkit import __version__
 from jitkit.checks.doctor.verdict import Verdict
 from jitkit.cli import options, output
 
@@ -27,17 +28,18 @@ def command(path: Path | None, input_shapes: tuple[str, ...], device: str, seed:
     """
     from jitkit.checks.doctor import machine
     from jitkit.checks.doctor.diagnosis import Diagnosis
-    from jitkit.checks.inputs import runnable_inputs, spelled_inputs
     from jitkit.core.devices import resolve_device
     from jitkit.model import findings_of, load
+    from jitkit.probing.inputs import runnable_inputs
+    from jitkit.probing.running import spelled_inputs
 
     chosen = resolve_device(device)
     model = load(path, chosen) if path else None
     inputs = runnable_inputs(model, input_shapes, seed) if model is not None else ()
-    versions, devices = machine.versions(), machine.devices()
+    versions, devices = {"jitkit": __version__, **machine.versions()}, machine.devices()
     output.say("Versions: " + ", ".join(f"{name} {version}" for name, version in versions.items()))
     output.say("Devices: " + "; ".join(f"{name} ({kind})" for name, kind in devices.items()) + "\n")
-    providers, verdicts = machine.check_onnxruntime(versions)
+    providers, verdicts = machine.check_runtimes(versions)
     _show(verdicts)
     for name in devices if device == "auto" else [str(chosen)]:
         verdicts += _show(machine.check_device(name))

@@ -8,14 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jitkit_converters.errors import JitkitError
-
-Publisher = Callable[[Path, Path], None]
-"""Moves a staged file, and the side files in its folder, to the target."""
-
-
-def rename_all(file: Path, target: Path) -> None:
-    for written in (*(side for side in file.parent.iterdir() if side != file), file):
-        os.replace(written, target.parent / written.name)
+from jitkit_converters.protocol import rename_all
 
 
 def check_writable(path: Path, sparing: Iterable[Path] = ()) -> None:
@@ -35,10 +28,10 @@ def check_writable(path: Path, sparing: Iterable[Path] = ()) -> None:
 
 
 @contextmanager
-def staged(path: Path, publish: Publisher = rename_all) -> Iterator[Path]:
+def staged(path: Path, publish: Callable[[Path, Path], None] = rename_all) -> Iterator[Path]:
     """A path with the same name in a fresh folder beside `path`.
 
-    If the block ends well, what it wrote there is moved into place, the named file last. Otherwise it is removed.
+    If the block ends well, what it wrote there is moved into place by `publish`. Otherwise it is removed.
     """
     check_writable(path)
     folder = None

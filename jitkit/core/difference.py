@@ -18,6 +18,9 @@ class Difference:
     relative: float
     """The largest difference within one output, as a share of that output's largest value."""
 
+    def __str__(self) -> str:
+        return f"{self.absolute:.3g}, which is {self.relative:.3g} of the largest output"
+
     def within(self, tolerance: float) -> bool:
         return self.relative <= tolerance or self.absolute <= _NOISE
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from jitkit.core.metadata import ModelMetadata
-from jitkit.runtime.batching import Method
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.protocol import Finding, Loaded
+from jitkit_converters.formats import FORMATS
+from jitkit_converters.protocol import Finding, Format, Loaded
 
 ATTRIBUTE = "_jitkit"
+BatchMethod = Literal["free", "stored", "repaired", "mapped", "looped"]
+"""The code runs unrepaired where it is "free" after all, and as "stored" where its first axis is no batch."""
 
 
 @dataclass
@@ -26,7 +28,7 @@ class ModelState:
     """Those that jitkit adds to the reader's."""
     module_types: frozenset[type] = frozenset()
     """The classes that came from the file. A submodule of another class is the user's own Python code."""
-    batch_method: Method | None = None
+    batch_method: BatchMethod | None = None
     """How other batch sizes than `loaded.fixed_batch` run; None until that has been checked."""
     real_tensors: dict[str, Tensor] = field(default_factory=dict)
     """Until then, the module's tensors: the first call may come from a tracer, which swaps them for fakes."""
@@ -55,6 +57,11 @@ def state_of(module: nn.Module) -> ModelState:
     if state is None:
         raise JitkitError(f"This needs a model from jitkit.load, not a {type(module).__name__}.")
     return state
+
+
+def format_of(module: nn.Module) -> Format | None:
+    state = find_state(module)
+    return FORMATS[state.format] if state else None
 
 
 def metadata_of(module: nn.Module) -> ModelMetadata:

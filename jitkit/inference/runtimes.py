@@ -15,9 +15,11 @@ from torch import nn
 
 from jitkit.core.devices import device_of, resolve_device
 from jitkit.core.progress import Progress
-from jitkit.core.state import ModelState, find_state, name_of, state_of
+from jitkit.core.state import ModelState, format_of, name_of, state_of
 from jitkit.model import load
+from jitkit.runtime.sessions import SessionForward
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.formats import FORMATS
 
 ModelLike = nn.Module | str | os.PathLike[str]
 
@@ -35,49 +37,49 @@ class Runtime:
 def open_runtime(
     model: ModelLike, runtime: str, device: str | torch.device | None, progress: Progress, anywhere: bool = False
 ) -> Runtime:
-    """With "auto", an ONNX file runs in onnxruntime, and anything else, loaded models included, in torch.
+    """With "auto", a file runs in its format's own runtime if it has one, and anything else in torch.
 
-    With `anywhere`, onnxruntime may use the CPU where it cannot use the named device.
+    With `anywhere`, that runtime may use the CPU where it cannot use the named device.
     """
-    if runtime not in ("auto", "torch", "onnxruntime"):
-        raise JitkitError(f"There is no runtime called {runtime}. Use auto, torch or onnxruntime.")
+    names = ["auto", "torch", *(each.runtime for each in FORMATS.values() if each.has_sessions)]
+    if runtime not in names:
+        raise JitkitError(f"There is no runtime called {runtime}. Use {', '.join(names[:-1])} or {names[-1]}.")
+    named = runtime not in ("auto", "torch")
     if isinstance(model, nn.Module):
         if device is not None and resolve_device(device) != device_of(model):
             model = copy.deepcopy(model).to(resolve_device(device))  # The caller's model stays where it is.
-        return _as_it_stands(model) if runtime == "onnxruntime" else Runtime(model, "torch", device_of(model))
+        return _as_it_stands(model, runtime) if named else Runtime(model, "torch", device_of(model))
     target = resolve_device(device or "cpu")
     loaded = load(model)
-    if runtime == "onnxruntime" or (runtime == "auto" and state_of(loaded).format == "onnx"):
+    own = FORMATS[state_of(loaded).format]
+    if named or (runtime == "auto" and own.has_sessions):
         try:
-            opened = _in_onnxruntime(loaded, Path(model), target)
+            session = SessionForward(Path(model), _state_for(loaded, runtime if named else own.runtime), target)
         except JitkitError as error:
-            if runtime == "onnxruntime":
+            if named:
                 raise
             progress.warn(f"Running in torch, because {error}")
         else:
-            if opened.device != target and device != "auto" and not anywhere:
-                raise JitkitError(f"onnxruntime cannot use {target} here. Use --runtime torch, or --device cpu.")
-            return opened
+            if session.device != target and device != "auto" and not anywhere:
+                raise JitkitError(f"{own.runtime} cannot use {target} here. Use --runtime torch, or --device cpu.")
+            return Runtime(loaded, own.runtime, session.device, session)
     return Runtime(loaded.to(target), "torch", target)
 
 
-def _in_onnxruntime(model: nn.Module, path: Path, device: torch.device) -> Runtime:
-    from jitkit.runtime.sessions import onnxruntime_forward
-
-    session = onnxruntime_forward(path, _onnx_state(model), device)
-    return Runtime(model, "onnxruntime", session.device, session)
-
-
-def _as_it_stands(model: nn.Module) -> Runtime:
-    """A loaded model in onnxruntime, with the weights that it has now and not those of its file."""
-    state = _onnx_state(model)
+def _as_it_stands(model: nn.Module, runtime: str) -> Runtime:
+    """A loaded model in its format's runtime, with the weights that it has now and not those of its file."""
+    state = _state_for(model, runtime)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        state.loaded.source_file.write(model, Path(folder, "model.onnx"), None)
-        return _in_onnxruntime(model, Path(folder, "model.onnx"), device_of(model))
+        file = Path(folder, f"model{FORMATS[state.format].suffixes[0]}")
+        state.loaded.source_file.write(model, file, None)
+        session = SessionForward(file, state, device_of(model))
+    return Runtime(model, runtime, session.device, session)
 
 
-def _onnx_state(model: nn.Module) -> ModelState:
-    state = find_state(model)
-    if state is None or state.format != "onnx":
-        raise JitkitError(f"onnxruntime runs ONNX files, and {name_of(model)} is none. Use --runtime torch.")
-    return state
+def _state_for(model: nn.Module, runtime: str) -> ModelState:
+    wanted = next(each for each in FORMATS.values() if each.runtime == runtime)
+    if format_of(model) is not wanted:
+        raise JitkitError(
+            f"{runtime} runs {wanted.name.upper()} files, and {name_of(model)} is none. Use --runtime torch."
+        )
+    return state_of(model)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,9 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from jitkit.core.devices import device_of
-from jitkit.core.isolation import evaluating
 from jitkit.core.state import find_state, name_of
+from jitkit.probing.batch import batch_axes
+from jitkit.probing.running import failure_on, spelled_inputs
+from jitkit.probing.values import draw
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.export.errors import first_line
 from jitkit_converters.protocol import Axis, ValueSpec
 from jitkit_converters.torch_compat import tree_map_only
 
@@ -99,7 +103,7 @@ def make_inputs(
             example = "--input-shape 1,1,28,28" if spec.kind == "tensor" else "--input-shape =1 for a number"
             raise JitkitError(f"{name_of(model)} does not say what its input {spec.name} is like. Give {example}.")
         else:
-            shape = [_size(axis, i, lead, batch, free) for i, axis in enumerate(spec.shape)]
+            shape = [_size(spec.shape, i, lead, batch, free) for i in range(len(spec.shape))]
             inputs.append(_random(spec, shape, generator))
     device = device_of(model)
     return tuple(tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs))
@@ -109,14 +113,25 @@ def working_inputs(model: nn.Module, input_shapes: GivenShapes = None, seed: int
     """Made-up inputs on which the model runs, or None. Where it does not say, usual shapes are tried."""
     input_specs(model, input_shapes)  # A mistake in the given shapes is the user's to see.
     for shapes, free in _guesses(model, input_shapes):
-        try:
-            inputs = make_inputs(model, None, seed, shapes, free)
-            with evaluating(model):
-                model(*inputs)
-        except Exception:  # Stored code can raise anything.
-            continue
-        return inputs
+        with suppress(Exception):  # Not every guess can be made into tensors.
+            if not failure_on(model, inputs := make_inputs(model, None, seed, shapes, free)):
+                return inputs
     return None
+
+
+def runnable_inputs(model: nn.Module, input_shapes: GivenShapes = None, seed: int = 0) -> tuple[Any, ...]:
+    """Made-up inputs on which the model runs, or a refusal that says why none do."""
+    if (inputs := working_inputs(model, input_shapes, seed)) is not None:
+        return inputs
+    advice = "Give --input-shape once for each input, as in 1,3,224,224 or 1,16:int64, or =16000 for a value."
+    return check_runs(model, make_inputs(model, None, seed, input_shapes), advice)
+
+
+def check_runs(model: nn.Module, inputs: tuple[Any, ...], advice: str) -> tuple[Any, ...]:
+    if error := failure_on(model, inputs):
+        cause = f"{name_of(model)} does not run on inputs like {spelled_inputs(inputs)}: {first_line(error)}"
+        raise JitkitError(f"{cause}\n{advice}") from error
+    return inputs
 
 
 def _guesses(model: nn.Module, input_shapes: GivenShapes) -> Iterator[tuple[GivenShapes, int]]:
@@ -152,11 +167,12 @@ def _is_concrete(shape: tuple[Axis, ...] | None) -> bool:
     return shape is not None and all(isinstance(axis, int) for axis in shape[1:])
 
 
-def _size(axis: Axis, position: int, lead: Axis, batch: int | None, free: int) -> int:
+def _size(shape: tuple[Axis, ...], position: int, lead: Axis, batch: int | None, free: int) -> int:
     """`lead` is the first axis of the first input, which is taken as the batch."""
+    axis = shape[position]
     if isinstance(axis, int) and axis >= 0:
         return batch if batch is not None and position == 0 and axis == lead else axis
-    named_batch = isinstance(axis, str) and (axis == lead or "batch" in axis.lower() or axis == "N")
+    named_batch = isinstance(axis, str) and (axis == lead or batch_axes(shape) == [position])
     return (batch or 2) if position == 0 or named_batch else free
 
 
@@ -172,12 +188,11 @@ def _random(spec: InputSpec, shape: list[int], generator: torch.Generator) -> Te
         raise JitkitError(f"The input {spec.name} of shape {shape} is too large to make up. Give a smaller shape.")
     dtype = spec.dtype or torch.float32
     if dtype.is_floating_point or dtype.is_complex:
-        return torch.rand(shape, generator=generator).to(dtype)
+        return draw(shape, torch.empty(0, dtype=dtype), generator, (0, 1))
     if isinstance(spec.value, Tensor) and spec.value.numel():
-        valid = spec.value.flatten()
-        return valid[torch.randint(len(valid), shape, generator=generator)].to(dtype)
+        return draw(shape, spec.value, generator).to(dtype)
     if "mask" in spec.name.lower() or not shape:
         return torch.ones(shape, dtype=dtype)
     # Integers are mostly indices, and 0 and 1 are valid in any table; bytes with rows and columns are pixels.
     top = 256 if dtype == torch.uint8 and len(shape) > 2 else 2
-    return torch.randint(top, shape, generator=generator).to(dtype)
+    return draw(shape, torch.arange(top), generator).to(dtype)

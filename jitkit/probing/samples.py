@@ -1,10 +1,11 @@
-"""The inputs of a conversion: which of their axes are free, and more inputs like them."""
+"""Inputs that a model runs on: which of their axes are free, and more inputs like them."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,20 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jitkit.core.difference import difference
+from jitkit.core import tolerances
 from jitkit.core.isolation import evaluating
-from jitkit.core.state import find_state, name_of
-from jitkit.probing.inputs import GivenShapes, input_specs, make_inputs, working_inputs
-from jitkit.probing.padding import with_padding
+from jitkit.core.state import find_state
+from jitkit.probing.batch import Batch, batch_axes
+from jitkit.probing.independence import sample_dependence
+from jitkit.probing.inputs import GivenShapes, check_runs, input_specs, runnable_inputs
+from jitkit.probing.running import as_inputs, failure_on, run
+from jitkit.probing.values import draw, with_padding
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.export.errors import first_line
 from jitkit_converters.export.program import Example
 from jitkit_converters.protocol import Axis
 from jitkit_converters.torch_compat import tree_flatten, tree_leaves, tree_map_only
 
 BATCH = "batch"
 _MOST_ATTEMPTS = 64
-_SAME_SAMPLE = 1e-2
 _USUAL_SIDE = 224
 Axes = tuple[dict[int, str], ...]
 
@@ -106,28 +108,34 @@ def samples_for(module: nn.Module, example_inputs: Any, input_shapes: GivenShape
     ]
     leaves, names = tree_leaves(inputs), _input_names(module, len(inputs))
     named = tuple(_named_axes(leaf, shape, i) for i, (leaf, shape) in enumerate(zip(leaves, shapes, strict=True)))
-    for free, batch_axes in itertools.islice(_readings(leaves, named), _MOST_ATTEMPTS):
-        samples = Samples(inputs, names, free, batch_axes, guessed)
+    for free, batch_names in itertools.islice(_readings(leaves, named), _MOST_ATTEMPTS):
+        samples = Samples(inputs, names, free, batch_names, guessed)
         if _is_batch(module, samples):
             return samples
     return Samples(inputs, names, named, frozenset(), guessed)
 
 
 def are_separate(module: nn.Module, samples: Samples) -> bool:
-    """Whether a sample's outputs are the same alone as at the end of a batch."""
     leaves, structure = tree_flatten(padded(module, samples) or samples.make(samples.sizes(3), 0))
-    axes = [next((axis for axis in free if free[axis] in samples.batch_axes), None) for free in samples.free]
-    last = [leaf if axis is None else leaf.narrow(axis, 2, 1) for leaf, axis in zip(leaves, axes, strict=True)]
-    try:
-        with evaluating(module):
-            together, alone = (tree_leaves(run(module, structure.unflatten(each))) for each in (leaves, last))
-            ends = [
-                whole[tuple(slice(-size, None) for size in one.shape)]
-                for whole, one in zip(together, alone, strict=True)
-            ]
-    except Exception:  # The model's own code may raise anything.
-        return False
-    return difference(ends, alone).within(_SAME_SAMPLE)
+    axes = tuple(next((axis for axis in free if free[axis] in samples.batch_axes), None) for free in samples.free)
+    with suppress(Exception), evaluating(module):  # The model's own code may raise anything.
+        gap = sample_dependence(lambda *each: run(module, structure.unflatten(each)), Batch(tuple(leaves), axes, 3))
+        return gap <= tolerances.SAMPLEWISE_CAPTURE
+    return False
+
+
+def varied(samples: Samples, forward: Callable[[tuple[Any, ...]], Any], seed: int) -> Iterator[tuple[Any, ...]]:
+    """Inputs of several batch sizes, ranges and paddings, as far as `forward` takes them."""
+    yield samples.inputs
+    for offset, size in enumerate((1, 2, 5, 8)):
+        inputs = samples.make(samples.sizes(size), seed + offset)
+        # Made-up floats lie in 0..1, where a difference in how negative or large values are treated would hide.
+        for candidate in (inputs, tree_map_only(Tensor, lambda x: 6 * x - 3 if x.is_floating_point() else x, inputs)):
+            with suppress(JitkitError):
+                forward(candidate)
+                yield candidate
+    if masked := with_padding(samples.make(samples.sizes(3), seed), forward):
+        yield masked
 
 
 def padded(module: nn.Module, samples: Samples) -> tuple[Any, ...] | None:
@@ -136,36 +144,20 @@ def padded(module: nn.Module, samples: Samples) -> tuple[Any, ...] | None:
         return with_padding(samples.make(samples.sizes(3), 0), partial(run, module))
 
 
-def run(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
-    """On copies, since a model may write into its inputs."""
-    return module(*tree_map_only(Tensor, Tensor.clone, inputs))
-
-
 def _known_inputs(module: nn.Module, example: Any, input_shapes: GivenShapes) -> tuple[Any, ...]:
-    if example is not None:
-        example = _by_position(module, example) if isinstance(example, Mapping) else example
-        inputs = tuple(example) if isinstance(example, tuple | list) else (example,)
-        inputs = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), inputs)
-    elif (inputs := working_inputs(module, input_shapes)) is None:  # type: ignore[assignment]
-        inputs = make_inputs(module, None, 0, input_shapes)
-    try:
-        with evaluating(module):
-            run(module, inputs)
-    except Exception as error:  # The model's own code may raise anything.
-        shapes = ", ".join(str(list(x.shape) if isinstance(x, Tensor) else x) for x in tree_leaves(inputs))
-        advice = "Check the example inputs." if example is not None else "Give the right ones with --input-shape."
-        raise JitkitError(
-            f"{name_of(module)} does not run on inputs like {shapes}: {first_line(error)}\n{advice}"
-        ) from error
-    return inputs
+    if example is None:
+        return runnable_inputs(module, input_shapes)
+    inputs = as_inputs(_by_position(module, example) if isinstance(example, Mapping) else example)
+    return check_runs(module, tree_map_only(Tensor, lambda x: x.detach().cpu(), inputs), "Check the example inputs.")
 
 
 def _usual_images(module: nn.Module, found: tuple[Any, ...]) -> tuple[Tensor] | None:
     """Images of the usual size, if the model takes those as well as the smaller ones that were found by trying."""
     if len(found) != 1 or not isinstance(found[0], Tensor) or found[0].dim() != 4 or found[0].shape[2] == _USUAL_SIDE:
         return None
-    images = torch.rand(*found[0].shape[:2], _USUAL_SIDE, _USUAL_SIDE, generator=torch.Generator().manual_seed(0))
-    return (images,) if _runs(module, (images,)) else None
+    shape = (*found[0].shape[:2], _USUAL_SIDE, _USUAL_SIDE)
+    images = draw(shape, torch.empty(0), torch.Generator().manual_seed(0), (0, 1))
+    return None if failure_on(module, (images,)) else (images,)
 
 
 def _are_sequences(module: nn.Module, found: tuple[Any, ...]) -> bool:
@@ -174,16 +166,7 @@ def _are_sequences(module: nn.Module, found: tuple[Any, ...]) -> bool:
         return False
     if found[0].is_floating_point() or len({each.shape for each in found}) > 1:
         return False
-    return _runs(module, tuple(torch.cat([each, each[:, :3]], 1) for each in found))
-
-
-def _runs(module: nn.Module, inputs: tuple[Any, ...]) -> bool:
-    try:
-        with evaluating(module):
-            run(module, inputs)
-    except Exception:  # The model's own code may raise anything.
-        return False
-    return True
+    return not failure_on(module, tuple(torch.cat([each, each[:, :3]], 1) for each in found))
 
 
 def _by_position(module: nn.Module, given: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -213,8 +196,8 @@ def _readings(leaves: list[Any], named: Axes) -> Iterator[tuple[Axes, frozenset[
     first = next((i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.dim()), None)
     if first is None:
         return
-    called_batch = [axis for axis, name in named[first].items() if name.lower() in ("n", "b") or BATCH in name.lower()]
-    for lead in called_batch[:1] or range(min(leaves[first].dim(), 2)):
+    declared = [named[first].get(axis, size) for axis, size in enumerate(leaves[first].shape)]
+    for lead in sorted(batch_axes(declared)):
         size, name = leaves[first].shape[lead], named[first].get(lead, BATCH)
         options = [_batch_options(leaf, free, size, name) for leaf, free in zip(leaves, named, strict=True)]
         options[first] = [lead]
@@ -233,11 +216,7 @@ def _batch_options(leaf: Any, named: dict[int, str], size: int, name: str) -> li
 
 
 def _is_batch(module: nn.Module, samples: Samples) -> bool:
-    try:
-        with evaluating(module):
-            run(module, samples.example().inputs)
-            run(module, samples.make(samples.sizes(2), None))
-    except Exception:
+    if failure_on(module, samples.example().inputs) or failure_on(module, samples.make(samples.sizes(2), None)):
         return False
     state = find_state(module)
     return state is None or state.batch_method != "stored"
@@ -252,8 +231,7 @@ def _like(leaf: Any, sizes: dict[int, int], generator: torch.Generator | None) -
             leaf = leaf.index_select(axis, torch.arange(size) % leaf.shape[axis])
         return leaf.clone()
     if not leaf.is_floating_point():
-        return leaf.flatten()[torch.randint(leaf.numel(), shape, generator=generator)]
+        return draw(shape, leaf, generator)
     # The example's own range is the one that the model is surely defined on.
     low, high = leaf.float().nan_to_num(0, 0, 0).aminmax()
-    low, high = (low, high) if high > low else (0, 1)  # type: ignore[assignment]
-    return (low + (high - low) * torch.rand(shape, generator=generator)).to(leaf.dtype)
+    return draw(shape, leaf, generator, (low, high) if high > low else (0, 1))

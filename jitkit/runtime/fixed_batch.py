@@ -16,8 +16,10 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from jitkit.core.intercept import CheckedStates
 from jitkit.core.isolation import evaluating
-from jitkit.core.state import state_of
+from jitkit.core.state import BatchMethod, state_of
+from jitkit.probing.batch import Batch
 from jitkit.probing.inputs import make_inputs
+from jitkit.probing.values import draw
 from jitkit.runtime import batching
 from jitkit_converters.protocol import Finding
 from jitkit_converters.torch_compat import tree_leaves, tree_map_only
@@ -33,13 +35,13 @@ def batch_findings(model: nn.Module) -> list[Finding]:
     if state.batch_method is None:
         # Without an input that runs, the check is left to the first call.
         with suppress(Exception), evaluating(model):
-            batch = batching.Batch.of(make_inputs(model, stored), state.loaded.signature.inputs, stored)
+            batch = Batch.of(make_inputs(model, stored), state.loaded.signature.inputs, stored)
             if batch is not None:
-                _settle(model, inspect.unwrap(type(model).forward), batch)
+                _choose_method(model, inspect.unwrap(type(model).forward), batch)
     if state.batch_method is None:
         message = f"The file may be fixed at a batch of {stored}. The first call at another size checks its repair."
         return [Finding("batch_unchecked", message)]
-    return batching.findings_for(state.batch_method, stored)
+    return [] if state.batch_method == "free" else [batching.finding_for(state.batch_method, stored)]
 
 
 def at_any_batch_size(stored_forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,24 +56,24 @@ def at_any_batch_size(stored_forward: Callable[..., Any]) -> Callable[..., Any]:
             bound.apply_defaults()
             args, kwargs = bound.args[1:], bound.kwargs
         call = functools.partial(stored_forward, self, **kwargs)
-        batch = batching.Batch.of(args, state.loaded.signature.inputs, stored)
+        batch = Batch.of(args, state.loaded.signature.inputs, stored)
         if batch is None or (isinstance(batch.size, int) and batch.size == 0):
             return call(*args)
         # In training, even the stored size needs the method: it decides which statistics BatchNorm uses.
         if isinstance(batch.size, int) and batch.size == stored and not self.training:
             return batching.run("stored", call, batch, stored)
-        method = state.batch_method or _settle(self, functools.partial(stored_forward, **kwargs), batch)
+        method = state.batch_method or _choose_method(self, functools.partial(stored_forward, **kwargs), batch)
         return batching.run(method or "stored", call, batch, stored)
 
     return forward
 
 
-def _settle(model: nn.Module, stored_forward: Callable[..., Any], batch: batching.Batch) -> batching.Method | None:
+def _choose_method(model: nn.Module, stored_forward: Callable[..., Any], batch: Batch) -> BatchMethod | None:
     """Check the batch repair, once. Loading does not, so that it never runs the model."""
     state = state_of(model)
     traced = any(type(leaf).__name__ in ("FakeTensor", "FunctionalTensor") for leaf in tree_leaves(batch.values))
 
-    def check() -> batching.Method | None:
+    def check() -> BatchMethod | None:
         example = _with_real_tensors(batch) if traced else batch
         with _untraced(model) if traced else nullcontext(), evaluating(model), CheckedStates():
             forward = functools.partial(stored_forward, model)
@@ -92,12 +94,13 @@ def _untraced(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _with_real_tensors(batch: batching.Batch) -> batching.Batch:
+def _with_real_tensors(batch: Batch) -> Batch:
     def hint(size: Any) -> int:
         return size if isinstance(size, int) else int(size.node.hint)
 
     def real(fake: Tensor) -> Tensor:
-        return (torch.rand([hint(size) for size in fake.shape]) * 2).to(fake.device, fake.dtype)
+        like = torch.empty(0, dtype=fake.dtype, device=fake.device)
+        return draw([hint(size) for size in fake.shape], like, generator, (0, 2))
 
-    with torch.random.fork_rng([]):
-        return batching.Batch(tree_map_only(Tensor, real, batch.values), batch.axes, hint(batch.size))
+    generator = torch.Generator().manual_seed(0)
+    return Batch(tree_map_only(Tensor, real, batch.values), batch.axes, hint(batch.size))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 
 from jitkit.core.isolation import evaluating
+from jitkit.probing.running import cloned
 from jitkit.probing.samples import Samples
 from jitkit_converters.export.nodes import graph_modules
 from jitkit_converters.export.program import Capture, stored_tensors
@@ -38,7 +39,7 @@ def inputs_for_branches(captured: Capture, samples: Samples) -> tuple[list[tuple
         taken: set[GraphModule] = set()
         # What the model refuses proves nothing.
         with suppress(Exception), evaluating(captured.module):
-            given = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(inputs)]
+            given = cloned(tree_leaves(inputs))
             _Follower(root, taken).run(*stored_tensors(captured.module, captured.program), *given)
             if left & taken:
                 found.append(inputs)

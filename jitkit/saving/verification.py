@@ -5,24 +5,25 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from jitkit.core import tolerances
 from jitkit.core.difference import difference
 from jitkit.core.isolation import evaluating
-from jitkit.core.state import find_state
-from jitkit.probing.samples import Samples, padded, run
+from jitkit.probing.running import cloned, run, spelled_inputs
+from jitkit.probing.samples import Samples, padded
+from jitkit.saving.writing import Verified
 from jitkit_converters.export.errors import CaptureError, first_line
 from jitkit_converters.export.program import Capture, plain_output
-from jitkit_converters.protocol import Finding
-from jitkit_converters.torch_compat import tree_flatten, tree_leaves, tree_map_only
+from jitkit_converters.protocol import Finding, Format
+from jitkit_converters.torch_compat import tree_flatten, tree_leaves
 
-TOLERANCE = 1e-3
-_HALF_TOLERANCE = 2e-2
 _BATCH_SIZES = (2, 1, 5)
-_MOST_DOUBTS = 12
+_MOST_GUARDS = 12
 _MOST_ELEMENTS = 1 << 23
 
 ShapeGuards = list[tuple[str | int, int]]
@@ -32,36 +33,39 @@ ShapeGuards = list[tuple[str | int, int]]
 class Trial:
     inputs: tuple[Any, ...]
     expected: Any
-    doubt: str | None = None
+    guard: str | None = None
     """The size that it was chosen for, where the model's code compares sizes."""
 
 
-def tolerance_of(module: nn.Module) -> float:
-    state = find_state(module)
-    half = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in module.parameters())
-    return max(TOLERANCE, state.loaded.tolerance if state else 0, _HALF_TOLERANCE if half else 0)
+def verify(
+    module: nn.Module, target: Format, samples: Samples, guards: ShapeGuards, more: Sequence[Any], file: Path
+) -> Verified:
+    """`more` are inputs that take the model's other branches."""
+    try:
+        converted = target.open_runtime(file)
+    except Exception as error:  # Each runtime has its own errors.
+        raise CaptureError(f"the result does not load: {first_line(error)}") from error
+    with torch.random.fork_rng([]):
+        return target.runtime, *_compare(module, converted, samples, guards, more)
 
 
-def prove(
-    module: nn.Module, converted: Callable[..., Any], samples: Samples, doubts: ShapeGuards, more: Sequence[Any] = ()
+def _compare(
+    module: nn.Module, converted: Callable[..., Any], samples: Samples, guards: ShapeGuards, more: Sequence[Any]
 ) -> tuple[float, list[Finding]]:
-    """The largest difference. Both run the same inputs in the same order, so that state between calls shows.
-
-    `more` are inputs that take the model's other branches.
-    """
-    cheap = [each for each in doubts if _elements(samples, *each) <= _MOST_ELEMENTS][:_MOST_DOUBTS]
+    """The largest difference. Both run the same inputs in the same order, so that state between calls shows."""
+    cheap = [each for each in guards if _elements(samples, *each) <= _MOST_ELEMENTS][:_MOST_GUARDS]
     masked = padded(module, samples)
     with evaluating(module):
         trials = list(_trials(module, samples, cheap))
         trials += [Trial(masked, _copied(run(module, masked)))] if masked else []
         for inputs in more:
             trials += _trials(module, replace(samples, inputs=inputs), cheap, drawn=False)
-    largest, tolerance = 0.0, tolerance_of(module)
+    largest, tolerance = 0.0, tolerances.of_conversion(module)
     for trial in trials:
-        shapes = ", ".join(str(list(x.shape) if isinstance(x, Tensor) else x) for x in tree_leaves(trial.inputs))
+        shapes = spelled_inputs(trial.inputs)
         try:
             with torch.no_grad():
-                actual = converted(*tree_map_only(Tensor, Tensor.clone, trial.inputs))
+                actual = converted(*cloned(trial.inputs))
         except Exception as error:  # Each runtime has its own errors.
             raise CaptureError(
                 f"the result fails on inputs like {shapes}: {first_line(error)}\n{_cause(module, trial)}"
@@ -69,11 +73,11 @@ def prove(
         gap = difference(_present(actual), _present(trial.expected))
         if not gap.within(tolerance):
             raise CaptureError(
-                f"on inputs like {shapes} the result differs from it by {gap.absolute:.3g}, which is "
-                f"{gap.relative:.3g} of the largest output (allowed: {tolerance:g}).\n{_cause(module, trial)}"
+                f"on inputs like {shapes} the result differs from it by {gap} (allowed: {tolerance:g}).\n"
+                f"{_cause(module, trial)}"
             )
         largest = max(largest, gap.absolute)
-    unchecked = ", ".join(f"{axis}={size}" for axis, size in doubts if (axis, size) not in cheap)
+    unchecked = ", ".join(f"{axis}={size}" for axis, size in guards if (axis, size) not in cheap)
     message = f"The model's code may take another path at {unchecked}, where the new file was not compared with it."
     return largest, [Finding("size_unchecked", message)] if unchecked else []
 
@@ -106,28 +110,28 @@ def _differs_at(captured: Capture, samples: Samples, axes: tuple[tuple[int, int]
             actual = _copied(captured.run(inputs))
     except Exception:  # A size that either of them refuses gives no wrong answer.
         return False
-    return not difference(_present(actual), _present(expected)).within(tolerance_of(captured.module))
+    return not difference(_present(actual), _present(expected)).within(tolerances.of_conversion(captured.module))
 
 
-def _trials(module: nn.Module, samples: Samples, doubts: ShapeGuards, drawn: bool = True) -> Iterator[Trial]:
+def _trials(module: nn.Module, samples: Samples, guards: ShapeGuards, drawn: bool = True) -> Iterator[Trial]:
     """Without `drawn`, the samples' own values are repeated, which tends to keep the branches that they take."""
     yield Trial(samples.inputs, _copied(run(module, samples.inputs)))
     plans: list[tuple[Samples, dict[str, int], str | None]] = [(samples, samples.sizes(n), None) for n in _BATCH_SIZES]
     if samples.other_axes:
         step = samples.size(samples.other_axes[0])
         plans += [(samples, samples.sizes(2, longer), None) for longer in (3, min(step, 64))]
-    for axis, size in doubts:
+    for axis, size in guards:
         if isinstance(axis, str):
             plans.append((samples, samples.with_size(axis, size), f"the size {size} of the axis '{axis}'"))
         else:
             plans.append((_with_value(samples, axis, size), samples.sizes(2), f"the input value {size}"))
-    for seed, (source, sizes, doubt) in enumerate(plans):
+    for seed, (source, sizes, guard) in enumerate(plans):
         for inputs in (source.make(sizes, each) for each in ((seed, None) if drawn else (None,))):
             try:
                 expected = _copied(run(module, inputs))
             except Exception:  # What the model itself refuses, the new file need not take.
                 continue
-            yield Trial(inputs, expected, doubt)
+            yield Trial(inputs, expected, guard)
             break
 
 
@@ -143,7 +147,7 @@ def _elements(samples: Samples, axis: str | int, size: int) -> int:
 
 
 def _copied(outputs: Any) -> Any:
-    return tree_map_only(Tensor, Tensor.clone, plain_output(outputs))
+    return cloned(plain_output(outputs))
 
 
 def _present(outputs: Any) -> list[Any]:
@@ -151,13 +155,13 @@ def _present(outputs: Any) -> list[Any]:
 
 
 def _cause(module: nn.Module, trial: Trial) -> str:
-    if trial.doubt:
+    if trial.guard:
         return (
-            f"The model's code takes another path at {trial.doubt}, and a graph would keep only one. "
+            f"The model's code takes another path at {trial.guard}, and a graph would keep only one. "
             "Keep the model in its own format, or fix that size with --input-shape."
         )
     with evaluating(module):
         first, second = (_copied(run(module, trial.inputs)) for _ in range(2))
-    if not difference(first, second).within(TOLERANCE):
+    if not difference(first, second).within(tolerances.CONVERSION):
         return "The model gives other outputs each time: it is random in eval mode, or keeps state between calls."
     return "If its code depends on the batch size, keep it in its own format; otherwise try another target format."

@@ -1,10 +1,9 @@
-"""Weights from a file, put into a model by name."""
+"""Weights alone: written to a file, and put from one into a model by name."""
 
 from __future__ import annotations
 
 import copy
 import os
-import zipfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,16 +12,44 @@ from torch import Tensor, nn
 
 from jitkit.adapt.head import replace_head
 from jitkit.core.metadata import ModelMetadata
-from jitkit.core.state import find_state, name_of
+from jitkit.core.state import find_state, metadata_of, name_of
 from jitkit.probing.inputs import working_inputs
 from jitkit.probing.outputs import find_output
-from jitkit_converters import detection, formats, weights
+from jitkit.runtime.adoption import read_metadata
+from jitkit.saving.writing import Saved, Verified, write_verified
+from jitkit_converters import weights
+from jitkit_converters.detection import detect
 from jitkit_converters.errors import JitkitError, listed
 from jitkit_converters.export.names import identifier
-from jitkit_converters.protocol import Finding
+from jitkit_converters.protocol import Finding, Format
 
 _WRAPPERS = ("module.", "_orig_mod.")  # What DataParallel and torch.compile put before each name.
 _COUNTER = "num_batches_tracked"
+
+
+def save_weights(module: nn.Module, path: Path, target: Format) -> Saved:
+    tensors = weights.tensors_of(module)
+    if not tensors:
+        raise JitkitError(f"{name_of(module)} has no weights to write to {path.name}. Choose a format that holds code.")
+
+    def write(file: Path) -> list[Finding]:
+        weights.write(tensors, file, metadata_of(module).to_json())
+        return []
+
+    def verify(file: Path) -> Verified:
+        if changed := changed_tensors(tensors, weights.read_safetensors(file)):
+            raise JitkitError(f"{path} was not written: {listed(changed)} came back changed. Check the disk.")
+        return target.runtime, 0.0, []
+
+    return write_verified(path, target, write, verify)
+
+
+def changed_tensors(before: dict[str, Tensor], after: dict[str, Tensor]) -> list[str]:
+    return [name for name in before if name not in after or not torch.equal(_bytes(before[name]), _bytes(after[name]))]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
 
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool = True) -> list[Finding]:
@@ -33,9 +60,9 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
     """
     file = Path(path)
     given, state = _in_own_names(_read(file), weights.tensors_of(model)), find_state(model)
-    record, findings = _record_in(file)
-    if state is not None and record is not None:
-        _follow_new_head(model, given, record)
+    metadata, findings = read_metadata(weights.header(file).get("jitkit"), file.name)
+    if state is not None and metadata is not None:
+        _follow_new_head(model, given, metadata)
     own = weights.tensors_of(model)
     fitting = {name: tensor for name, tensor in given.items() if name in own and tensor.shape == own[name].shape}
     fitting = {name: tensor for name, tensor in fitting.items() if _same_kind(name, tensor, own[name])}
@@ -46,8 +73,8 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
     with torch.no_grad():
         for name, tensor in fitting.items():
             own[name].copy_(tensor)
-    if state is not None and record is not None and not problems:
-        state.metadata = record
+    if state is not None and metadata is not None and not problems:
+        state.metadata = metadata
     message = f"{len(fitting)} of {len(own)} tensors came from {file.name}. {' '.join(problems)}"
     return [*findings, Finding("weights_partial", message)] if problems else findings
 
@@ -65,59 +92,31 @@ def _kind(tensor: Tensor) -> str:
     return str(kind).removeprefix("torch.")
 
 
-def _record_in(file: Path) -> tuple[ModelMetadata | None, list[Finding]]:
-    """Weights that jitkit trained say how to feed them."""
-    text = weights.header(file).get("jitkit")
-    try:
-        return None if text is None else ModelMetadata.from_json(text), []
-    except JitkitError as error:
-        message = f"jitkit's record in {file.name} is ignored: {error}. Give --normalize, or upgrade jitkit."
-        return None, [Finding("record_unreadable", message)]
-
-
-def _follow_new_head(model: nn.Module, given: dict[str, Tensor], record: ModelMetadata) -> None:
+def _follow_new_head(model: nn.Module, given: dict[str, Tensor], metadata: ModelMetadata) -> None:
     """Give the model the new head that these weights were trained with, if that is all they differ in."""
     own = weights.tensors_of(model)
     if own.keys() != given.keys() or any(given[name].dim() != tensor.dim() for name, tensor in own.items()):
         return
     sizes = {pair for name in own for pair in zip(own[name].shape, given[name].shape, strict=True)}
     changes = [(old, new) for old, new in sizes if old != new]
-    shapes = [(2, *record.input_shape)] if record.input_shape else None
+    shapes = [(2, *metadata.input_shape)] if metadata.input_shape else None
     if len(changes) != 1 or (inputs := working_inputs(model, shapes) or working_inputs(model)) is None:
         return
     with suppress(JitkitError):
-        ending = find_output(model, inputs, record.output)
-        if ending.num_classes != changes[0][0]:
+        spec = find_output(model, inputs, metadata.output)
+        if spec.num_classes != changes[0][0]:
             return
         # A hidden layer may have changed by the same sizes, and a refusal must leave the head as it is.
-        replace_head(trial := copy.deepcopy(model), inputs, ending, changes[0][1], seed=0)
+        replace_head(trial := copy.deepcopy(model), inputs, spec, changes[0][1], seed=0)
         if all(tensor.shape == given[name].shape for name, tensor in weights.tensors_of(trial).items()):
-            replace_head(model, inputs, ending, changes[0][1], seed=0)
+            replace_head(model, inputs, spec, changes[0][1], seed=0)
 
 
 def _read(file: Path) -> dict[str, Tensor]:
     try:
-        if file.is_file() and weights.is_safetensors(file):
-            return weights.read_safetensors(file)
-        if file.is_file() and _is_from_torch_save(file):
-            return weights.read_state_dict(file)
+        return (weights.read_weights(file) if file.is_file() else None) or detect(file).read_tensors(file)
     except OSError as error:
         raise JitkitError(f"Cannot read {file}: {error.strerror or error}.") from error
-    if detection.detect(file) == "torchscript":
-        from jitkit_converters.torchscript import read_tensors
-
-        return dict(read_tensors(file))
-    return dict(formats.read(file).module.state_dict())
-
-
-def _is_from_torch_save(file: Path) -> bool:
-    try:
-        with zipfile.ZipFile(file) as archive:
-            names = {name.partition("/")[2] for name in archive.namelist()}
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        with file.open("rb") as opened:
-            return opened.read(1) == b"\x80"
-    return "data.pkl" in names and "constants.pkl" not in names
 
 
 def _in_own_names(given: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:

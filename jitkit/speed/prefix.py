@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from jitkit.core.difference import difference
+from jitkit.core.tolerances import SPLIT_GRAPH
+from jitkit.probing.batch import Batch
+from jitkit.probing.independence import sample_dependence
 from jitkit.speed.tracing import arguments, changed_in_place, shape_of, tensor_of
 
 
@@ -50,9 +53,8 @@ def holds(halves: Halves, graph: fx.GraphModule, example: Tensor) -> bool:
     whole = graph(example.clone())
     torch.manual_seed(0)
     parts = halves.rest(*(feature.clone() for feature in features))
-    others = torch.arange(1, len(example) + 1).clamp(max=len(example) - 1)
-    moved = difference(halves.prefix(example[others]), [feature[others] for feature in features])
-    return difference(parts, whole).within(1e-4) and moved.within(1e-4)
+    dependence = sample_dependence(halves.prefix, Batch((example,), (0,), len(example)), len(example))
+    return difference(parts, whole).within(SPLIT_GRAPH) and dependence <= SPLIT_GRAPH
 
 
 def _frozen_steps(graph: fx.GraphModule, nodes: list[fx.Node], changing: set[int]) -> dict[fx.Node, None]:

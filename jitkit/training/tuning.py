@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import tempfile
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from jitkit.data.split import Data, Split
 from jitkit.inference.evaluation import evaluate_batches
 from jitkit.inference.runtimes import Runtime, open_runtime
 from jitkit.probing.outputs import find_output
-from jitkit.saving.same_format import Saved, check_target, save_model
+from jitkit.saving import Saved, check_conversion, check_target, save
 from jitkit.tasks.batches import ImageBatches
 from jitkit.tasks.binding import Task
 from jitkit.tasks.metrics import Evaluation
@@ -28,7 +27,6 @@ from jitkit.training.history import DivergedError, History
 from jitkit.training.job import Job, Request, prepare
 from jitkit.training.loop import Callback
 from jitkit.training.recipe import BATCH_SIZE
-from jitkit_converters import formats
 from jitkit_converters.errors import JitkitError
 
 _TEST_FRACTION = 0.1
@@ -55,7 +53,7 @@ def tune(
     stored = stored_run(request, resume)
     job = prepare(model, _with_test_split(data, request), None, request)
     check_same_run(job, stored)
-    distributed.from_first(lambda: _check_conversion(model, output))
+    distributed.from_first(lambda: check_conversion(model, output))
     before = _measure(Runtime(model, "torch", device_of(model)), job) if first else None
     if before is not None:
         request.progress.starting(before)
@@ -84,12 +82,6 @@ def _with_test_split(data: Data, request: Request) -> Data:
     return replace(data, train=train, test=test)
 
 
-def _check_conversion(model: nn.Module, output: Path) -> None:
-    state = state_of(model)
-    if formats.target_format(output, state.format) != state.format:
-        importlib.import_module("jitkit.saving.conversion").check_target(model, output)
-
-
 def _measure(runtime: Runtime, job: Job, task: Task | None = None) -> Evaluation:
     task = task or job.task
     assert job.test is not None and task.preprocessing is not None
@@ -100,7 +92,7 @@ def _measure(runtime: Runtime, job: Job, task: Task | None = None) -> Evaluation
 
 
 def _measure_saved(model: nn.Module, saved: Saved, job: Job) -> Evaluation:
-    if saved.format in ("source", "safetensors"):  # These have no runtime of their own.
+    if not saved.runnable:
         return _measure(Runtime(model, "torch", device_of(model)), job)
     device = device_of(model)
     runtime = open_runtime(saved.path, "auto", device, job.progress, anywhere=True)
@@ -112,7 +104,7 @@ def _measure_saved(model: nn.Module, saved: Saved, job: Job) -> Evaluation:
 
 def _save_or_rescue(model: nn.Module, output: Path, checkpoints: Path | None) -> Saved:
     try:
-        return save_model(model, output)
+        return save(model, output)
     except (Exception, KeyboardInterrupt) as error:
         error.add_note(_rescue(model, output, checkpoints))
         raise

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import jitkit
-from jitkit.model import adopt
 from jitkit.probing.outputs import find_output
+from jitkit.runtime.adoption import adopt
 from jitkit_converters.batch import batch_size
 from jitkit_converters.protocol import Loaded, Signature, ValueSpec
 from tests.support.samples import onnx_file
@@ -29,7 +29,8 @@ class Stored(nn.Module):
 def fixed(code, stored=1):
     module = Stored(code).eval()
     signature = Signature((ValueSpec("x", torch.float32, (stored, 6)),), ())
-    return copy.deepcopy(module), adopt(Loaded(module, signature, None, fixed_batch=stored), Path("fixed.pt"))
+    loaded = Loaded(module, signature, None, fixed_batch=stored)
+    return copy.deepcopy(module), adopt(loaded, Path("fixed.pt"), jitkit.Model)
 
 
 CODES = {

@@ -11,7 +11,7 @@ from torch import nn
 import jitkit
 from jitkit.cli import program
 from jitkit.core.state import metadata_of
-from jitkit.saving.conversion import check_target
+from jitkit.saving import check_conversion
 from tests.support.architectures import ARCHITECTURES
 from tests.support.conversions import Function, assert_same, opened
 
@@ -83,8 +83,8 @@ def test_compare_sees_a_difference_that_only_negative_inputs_show(tmp_path):
 def test_a_target_is_refused_before_training_and_leaves_nothing(tmp_path):
     module = Function(lambda self, x: x * float(x.sum()))
     with pytest.raises(jitkit.JitkitError, match="Python number"):
-        check_target(module, tmp_path / "tuned.pt", torch.rand(2, 4))
-    check_target(nn.Linear(4, 2), tmp_path / "tuned.pt", torch.rand(2, 4))
+        check_conversion(module, tmp_path / "tuned.pt", torch.rand(2, 4))
+    check_conversion(nn.Linear(4, 2), tmp_path / "tuned.pt", torch.rand(2, 4))
     assert not any(tmp_path.iterdir())
 
 

@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn import functional
 
 import jitkit
-from jitkit.saving import targets
 from jitkit_converters.export.program import Example, capture
+from jitkit_converters.torchscript.format import TorchScript
 from tests.support.conversions import Function, assert_same, opened
 
 
@@ -160,7 +160,7 @@ def test_the_proof_does_not_repair_a_written_file_that_is_fixed_at_one_sample(tm
     module = Function(lambda self, x: x.view(x.shape[0], -1).softmax(1))
     fixed = Function(lambda self, x: x.view(1, -1).softmax(1))
     wrong = capture(fixed, Example((torch.rand(1, 2, 3),), ("x",), ({},)))
-    write = targets.write
-    monkeypatch.setattr(targets, "write", lambda target, _, *rest: write(target, wrong, *rest))
+    write = TorchScript.export
+    monkeypatch.setattr(TorchScript, "export", lambda target, _, *rest: write(target, wrong, *rest))
     with pytest.raises(jitkit.JitkitError, match=r"inputs like \[2, 2, 3\]"):
         jitkit.save(module, tmp_path / "model.pt", torch.rand(1, 2, 3))

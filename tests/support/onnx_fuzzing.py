@@ -6,7 +6,8 @@ from pathlib import Path
 import onnx
 
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.onnx import describe, read
+from jitkit_converters.onnx.file.description import describe
+from jitkit_converters.onnx.reader import read
 
 FIXTURES = sorted((Path(__file__).parents[2] / "fixtures" / "onnx").glob("*.onnx"))
 NUMBERS = [0, 1, -1, 2, 7, 8, 10, 22, 2**31 - 1, -(2**31)]

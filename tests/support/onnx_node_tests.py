@@ -10,8 +10,8 @@ import onnx
 import torch
 
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.onnx import read
 from jitkit_converters.onnx.ops.dtypes import from_numpy, to_numpy
+from jitkit_converters.onnx.reader import read
 
 EXPECTED_FAILURES = Path(__file__).parents[2] / "tests/converters/onnx/ops/expected_failures.txt"
 CORE_TYPES = {

@@ -7,8 +7,8 @@ import zipfile
 from pathlib import Path
 
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.torchscript import read
 from jitkit_converters.torchscript.file.archive import write_archive
+from jitkit_converters.torchscript.reader import read
 
 FOLDER = Path(__file__).parents[2] / "fixtures" / "torchscript"
 FILES = sorted(path for path in FOLDER.rglob("*.pt*") if path.suffix != ".json" and path.name != "expected.pt")

@@ -10,30 +10,23 @@ from torch import Tensor, nn
 
 from jitkit.adapt.usage import batch_norms
 from jitkit.checks.doctor.verdict import Outcome
-from jitkit.checks.inputs import several_samples
+from jitkit.core import tolerances
 from jitkit.core.difference import difference
-from jitkit.core.isolation import evaluating
 from jitkit.core.state import find_state
-from jitkit.runtime.batching import Batch
+from jitkit.probing.batch import Batch, several_samples
+from jitkit.probing.independence import sample_dependence
+from jitkit.probing.running import outputs_of, run
 from jitkit_converters.errors import listed
-from jitkit_converters.torch_compat import tree_leaves, tree_map_only
+from jitkit_converters.torch_compat import tree_leaves
 
 _SAMPLES = 3
-_REORDERED_SUMS = 1e-5  # A GPU may add in another order each time.
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-
-
-def outputs_of(model: nn.Module, inputs: tuple[Any, ...], seed: int = 0) -> Any:
-    """In eval mode and from the present state, which stays as it is."""
-    with evaluating(model):
-        torch.manual_seed(seed)
-        return tree_map_only(Tensor, Tensor.clone, model(*tree_map_only(Tensor, Tensor.clone, inputs)))
 
 
 def check_eval_mode(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
     first = outputs_of(model, inputs)
     gap = max((difference(outputs_of(model, inputs, seed), first) for seed in (1, 2, 3)), key=lambda d: d.relative)
-    if not gap.within(_REORDERED_SUMS):
+    if not gap.within(tolerances.REPEATED_RUN):
         return "failed", (
             f"The same input gives outputs up to {gap.absolute:.3g} apart, so accuracies will vary from run to run. "
             "The model draws random numbers in eval mode, as dropout with training=True does. Export it again without."
@@ -41,7 +34,7 @@ def check_eval_mode(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
     ran = copy.deepcopy(model).eval()
     before = copy.deepcopy(_state(ran))
     with torch.no_grad():
-        ran(*tree_map_only(Tensor, Tensor.clone, inputs))
+        run(ran, inputs)
     after = _state(ran)
     changed = [name for name in after if name not in before or difference(after[name], before[name]).absolute]
     if not changed:
@@ -77,7 +70,7 @@ def check_batching(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
     batch, state = several_samples(model, inputs, _SAMPLES), find_state(model)
     if batch is None or (state and state.batch_method == "stored"):
         return "note", "The model takes no batch of another size, so there is nothing to compare."
-    tolerance = 10 * (state.loaded.tolerance if state else 1e-4)
+    tolerance = tolerances.of_batching(model)
     try:
         gap = _gap_to_singles(model, batch)
     except Exception:  # Stored code can raise anything.
@@ -94,24 +87,7 @@ def check_batching(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
 
 
 def _gap_to_singles(model: nn.Module, batch: Batch) -> float:
-    together = tree_leaves(outputs_of(model, batch.values))
-    alone = [tree_leaves(outputs_of(model, batch.rows(index, 1).values)) for index in range(batch.size)]
-    if any(len(leaves) != len(together) for leaves in alone):  # An output with an entry for each sample.
-        return difference(together, alone).relative
-    gaps = [0.0]
-    for whole, *parts in zip(together, *alone, strict=True):
-        if isinstance(whole, Tensor):
-            ways = [difference(whole, joined) for joined in _ways_to_join(parts)]
-            gaps.append(min((0.0 if way.within(0) else way.relative for way in ways), default=torch.inf))
-    return max(gaps)
-
-
-def _ways_to_join(parts: list[Tensor]) -> list[Tensor]:
-    first = parts[0]
-    if any(part.shape != first.shape for part in parts):
-        return [torch.cat(parts)] if all(part.shape[1:] == first.shape[1:] for part in parts) else []
-    ways = [torch.stack(parts), *(torch.cat(parts, axis) for axis in range(first.dim()))]
-    return [*ways, first] if all(torch.equal(part, first) for part in parts) else ways
+    return sample_dependence(lambda *inputs: outputs_of(model, inputs), batch)
 
 
 def _time_comes_first(model: nn.Module, batch: Batch, tolerance: float) -> bool:

@@ -11,18 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jitkit.checks.doctor.behaviour import check_batching, check_eval_mode, outputs_of
+from jitkit.checks.doctor.agreement import check_against_runtime
+from jitkit.checks.doctor.behaviour import check_batching, check_eval_mode
 from jitkit.checks.doctor.finite_differences import float_outputs, jittered
-from jitkit.checks.doctor.gradients import GradientCheck, check_gradients, runs_in_training
+from jitkit.checks.doctor.gradients import GradientCheck, check_gradients
 from jitkit.checks.doctor.learning import check_fitting
-from jitkit.checks.doctor.verdict import Outcome, Verdict, reason_of
-from jitkit.checks.inputs import several_samples
+from jitkit.checks.doctor.verdict import Outcome, Verdict
+from jitkit.core import tolerances
 from jitkit.core.devices import device_of
 from jitkit.core.difference import difference
 from jitkit.core.state import state_of
 from jitkit.model import load
-from jitkit.saving.same_format import save_model
+from jitkit.probing.batch import several_samples
+from jitkit.probing.running import failure_on, outputs_of
+from jitkit.saving import save
 from jitkit_converters.errors import listed
+from jitkit_converters.export.errors import first_line
 from jitkit_converters.formats import FORMATS
 from jitkit_converters.torch_compat import tree_map_only
 
@@ -35,24 +39,24 @@ class Diagnosis:
         self.gradients = GradientCheck(skipped="the backward pass fails")
 
     def __iter__(self) -> Iterator[Verdict]:
-        model, inputs = self.model, self.inputs
+        model, inputs, own = self.model, self.inputs, FORMATS[state_of(self.model).format]
         checks: dict[str, Callable[[], Outcome]] = {
             "outputs": self._outputs,
             "gradients": self._gradients,
             "finite differences": self._differences,
             "eval mode": lambda: check_eval_mode(model, inputs),
             "batch": lambda: check_batching(model, inputs),
-            "equals onnxruntime": self._onnxruntime,
+            f"equals {own.runtime}": lambda: check_against_runtime(*self._on_cpu(model), own),
             "fits a batch": lambda: check_fitting(model, inputs, self.seed),
             "save and load": self._round_trip,
         }
-        if state_of(model).format != "onnx":
-            del checks["equals onnxruntime"]
+        if not own.has_sessions:
+            del checks[f"equals {own.runtime}"]
         for name, check in checks.items():
             try:
                 outcome = check()
             except Exception as error:  # Stored code can raise anything, and the other checks still tell something.
-                outcome = "failed", f"{reason_of(error)}."
+                outcome = "failed", first_line(error)
             yield Verdict(name, *outcome)
 
     def _outputs(self) -> Outcome:
@@ -64,7 +68,7 @@ class Diagnosis:
 
     def _gradients(self) -> Outcome:
         inputs = self.inputs
-        if not runs_in_training(self.model, inputs) and (batch := several_samples(self.model, inputs, 4)):
+        if failure_on(self.model, inputs, training=True) and (batch := several_samples(self.model, inputs, 4)):
             inputs = batch.values
         found = self.gradients = check_gradients(self.model, inputs, seed=self.seed)
         problems = []
@@ -101,21 +105,15 @@ class Diagnosis:
             )
         return "passed", f"Gradients agree in float64 along random directions (largest gap {found.error:.0e})."
 
-    def _onnxruntime(self) -> Outcome:
-        from jitkit.checks.doctor.agreement import check_against_onnxruntime
-
-        return check_against_onnxruntime(*self._on_cpu(self.model))
-
     def _on_cpu(self, model: nn.Module) -> tuple[nn.Module, tuple[Any, ...]]:
         on_cpu = model if device_of(model).type == "cpu" else copy.deepcopy(model).cpu()
         return on_cpu, tree_map_only(Tensor, Tensor.cpu, self.inputs)
 
     def _round_trip(self) -> Outcome:
         changed, inputs = self._on_cpu(jittered(self.model, 0.01, self.seed))
-        state = state_of(changed)
         with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):
-            saved = save_model(changed, Path(folder, f"model{FORMATS[state.format][0]}"), inputs)
-            gap = difference(outputs_of(load(saved.path), inputs), outputs_of(changed, inputs))
-        if not gap.within(state.loaded.tolerance):
+            saved = save(changed, Path(folder, f"model{FORMATS[state_of(changed).format].suffixes[0]}"), inputs)
+            gap = difference(outputs_of(load(saved.path), inputs)(changed, inputs))
+        if not gap.within(tolerances.of_file(changed)):
             return "failed", f"Saved and loaded again, its outputs differ by {gap.absolute:.3g}. Please report this."
         return "passed", f"With changed weights, the saved file gives the model's outputs (checked in {saved.runtime})."

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from jitkit.checks.doctor.precision import Float64, widened
 from jitkit.core.isolation import unchanged
+from jitkit.core.tolerances import FINITE_DIFFERENCES as TOLERANCE
 from jitkit_converters.torch_compat import tree_leaves, tree_map_only
 
-TOLERANCE = 1e-4
 _STEPS = (1e-7, 1e-9, 1e-5, 1e-11)
 """A step that crosses a kink, or drowns in rounding, fails by itself; a wrong gradient fails at all of them."""
 _ROUNDING = 2e-14

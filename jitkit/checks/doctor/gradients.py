@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jitkit.checks.doctor.finite_differences import IncomparableError, compare_with_differences, float_outputs
-from jitkit.checks.doctor.verdict import reason_of
-from jitkit.checks.inputs import runnable_inputs
+from jitkit.core.autograd import reached_leaves
 from jitkit.core.isolation import unchanged
 from jitkit.core.state import name_of
+from jitkit.probing.inputs import runnable_inputs
+from jitkit.probing.running import as_inputs, failure_on, run
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.torch_compat import tree_leaves, tree_map_only
+from jitkit_converters.export.errors import first_line
+from jitkit_converters.torch_compat import tree_leaves
 
 _STEP_FUNCTIONS = tuple(f"{name}Backward{n}" for name in ("Round", "Floor", "Ceil", "Trunc", "Sign") for n in "01")
 
@@ -45,13 +47,12 @@ def check_gradients(model: nn.Module, inputs: Any = None, *, seed: int = 0) -> G
 
     `inputs` is a tensor or a tuple of arguments; for a loaded model they can be made up.
     """
-    if inputs is None:
-        inputs = runnable_inputs(model, seed=seed)
-    inputs = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+    inputs = runnable_inputs(model, seed=seed) if inputs is None else as_inputs(inputs)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if not trained:
         return GradientCheck(skipped="there are no parameters to train")
-    training = runs_in_training(model, inputs)
+    # BatchNorm refuses a single sample in training, and some models want targets then.
+    training = not failure_on(model, inputs, training=True)
     use = _Use()
     result = _backward(model, inputs, trained, training, seed, use)
     left_out = {*result.no_gradient, *result.other_branch}
@@ -63,18 +64,8 @@ def check_gradients(model: nn.Module, inputs: Any = None, *, seed: int = 0) -> G
     except IncomparableError as error:
         return replace(result, skipped=str(error))
     except Exception as error:  # Stored code can raise anything.
-        return replace(result, skipped=f"the model does not run in float64 ({reason_of(error)})")
+        return replace(result, skipped=f"the model does not run in float64 ({first_line(error)})")
     return replace(result, wrong=agreement.wrong, error=agreement.error)
-
-
-def runs_in_training(model: nn.Module, inputs: tuple[Any, ...]) -> bool:
-    """BatchNorm refuses a single sample in training, and some models want targets then."""
-    try:
-        with unchanged(model), torch.no_grad():
-            model.train()(*tree_map_only(Tensor, Tensor.clone, inputs))
-    except Exception:  # Stored code can raise anything.
-        return False
-    return True
 
 
 def _backward(
@@ -88,15 +79,15 @@ def _backward(
             torch.default_generator.manual_seed(seed)
             try:
                 with use:
-                    outputs = float_outputs(model.train(mode)(*tree_map_only(Tensor, Tensor.clone, inputs)))
+                    outputs = float_outputs(run(model.train(mode), inputs))
                 total = sum((output * torch.randn_like(output)).sum() for output in outputs)
                 if not (isinstance(total, Tensor) and total.requires_grad):
                     continue
-                reached |= _leaves_behind(total)
+                reached |= reached_leaves([total], _STEP_FUNCTIONS)
                 gradients = torch.autograd.grad(total, [*trained.values()], materialize_grads=True)
             except Exception as error:  # Stored code can raise anything.
                 raise JitkitError(
-                    f"The forward or backward pass of {name_of(model)} fails: {reason_of(error)}."
+                    f"The forward or backward pass of {name_of(model)} fails: {first_line(error)}"
                 ) from error
         not_finite |= {name: None for name, g in zip(trained, gradients, strict=True) if not _is_finite(g)}
         if all(id(parameter) in reached for parameter in trained.values()):
@@ -120,18 +111,6 @@ def _is_switch(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1 and not value.is_floating_point()
     return isinstance(value, int | str)
-
-
-def _leaves_behind(total: Tensor) -> set[int]:
-    """The tensors that a gradient can reach. Their values would not tell: a dead ReLU gives zeros for a while, too."""
-    leaves, seen, waiting = set(), set(), [total.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen and node.name() not in _STEP_FUNCTIONS:
-            seen.add(node)
-            leaves.add(id(getattr(node, "variable", None)))
-            waiting += [child for child, _ in node.next_functions]
-    return leaves
 
 
 class _Use(TorchDispatchMode):

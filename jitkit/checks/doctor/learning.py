@@ -9,17 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jitkit.checks.doctor.behaviour import outputs_of
 from jitkit.checks.doctor.finite_differences import float_outputs, is_large, jittered
-from jitkit.checks.doctor.gradients import runs_in_training
 from jitkit.checks.doctor.verdict import Outcome
-from jitkit.checks.inputs import several_samples
 from jitkit.core.difference import difference
 from jitkit.core.isolation import unchanged
+from jitkit.probing.batch import Batch, several_samples
 from jitkit.probing.outputs import OutputSpec, find_output
-from jitkit.runtime.batching import Batch
+from jitkit.probing.running import cloned, failure_on, outputs_of, run
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.torch_compat import tree_map_only
 
 _SAMPLES = 4
 _RATES = (1e-3, 1e-2, 1e-4, 1e-1)
@@ -39,17 +36,17 @@ def check_fitting(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Outco
     batch = several_samples(model, inputs, _SAMPLES)
     batch = batch and batch.mapped(_patterned, _SAMPLES)
     inputs = batch.values if batch else inputs
-    ending = _classifier_ending(model, inputs) if batch else None
-    if ending and (how := _fit(model, _labels(model, inputs, ending), runs_in_training(model, inputs))):
+    spec = _classifier_output(model, inputs) if batch else None
+    if spec and (how := _fit(model, _labels(model, inputs, spec), not failure_on(model, inputs, training=True))):
         return "passed", f"It learns made-up labels for {_SAMPLES} samples {how}."
-    if ending and batch and _ignores_input(model, batch):
+    if spec and batch and _ignores_input(model, batch):
         return "failed", (
             "The model gives the same output for every input and cannot learn otherwise: a layer is dead or "
             "saturated, or its weights are all zero. Start from other weights."
         )
     if how := _fit(model, _nearby_outputs(model, inputs, seed), training=False):
-        limit = " It does not learn arbitrary labels, which matters if it is a classifier." if ending else ""
-        return "note" if ending else "passed", f"It learns the outputs of nearby weights {how}.{limit}"
+        limit = " It does not learn arbitrary labels, which matters if it is a classifier." if spec else ""
+        return "note" if spec else "passed", f"It learns the outputs of nearby weights {how}.{limit}"
     return "failed", (
         "The loss on one small batch does not fall far enough at any of several rates of Adam. "
         "Look at the gradient checks above, and at --input-shape."
@@ -71,27 +68,24 @@ def _patterned(tensor: Tensor, batch_axis: int) -> Tensor:
     return (3 * pattern**3).to(tensor) + tensor / 10
 
 
-def _classifier_ending(model: nn.Module, inputs: tuple[Any, ...]) -> OutputSpec | None:
+def _classifier_output(model: nn.Module, inputs: tuple[Any, ...]) -> OutputSpec | None:
     try:
-        ending = find_output(model, inputs)
+        spec = find_output(model, inputs)
     except JitkitError:
         return None
-    return (
-        ending
-        if ending.num_classes > 1 and ending.scores(outputs_of(model, inputs)).shape[:-1] == (_SAMPLES,)
-        else None
-    )
+    is_classifier = spec.num_classes > 1 and spec.scores(outputs_of(model, inputs)).shape[:-1] == (_SAMPLES,)
+    return spec if is_classifier else None
 
 
-def _labels(model: nn.Module, inputs: tuple[Any, ...], ending: OutputSpec) -> Goal:
+def _labels(model: nn.Module, inputs: tuple[Any, ...], spec: OutputSpec) -> Goal:
     """Two classes in turn, so that a bias alone cannot fit them; and not the answers that it gives already."""
-    scores = ending.scores(outputs_of(model, inputs))
+    scores = spec.scores(outputs_of(model, inputs))
     labels = scores.mean(0).topk(2).indices.repeat(_SAMPLES // 2)
     if (labels == scores.argmax(1)).sum() > (labels.flip(0) == scores.argmax(1)).sum():
         labels = labels.flip(0)
 
     def goal(trained: nn.Module) -> tuple[Tensor, bool]:
-        logits = ending.logits(trained, *tree_map_only(Tensor, Tensor.clone, inputs))
+        logits = spec.logits(trained, *cloned(inputs))
         loss = nn.functional.cross_entropy(logits, labels)
         return loss, torch.equal(logits.argmax(1), labels) and bool(loss < 0.5)
 
@@ -108,7 +102,7 @@ def _nearby_outputs(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Goa
     start = (flat(outputs_of(model, inputs)) - target).square().mean()
 
     def goal(trained: nn.Module) -> tuple[Tensor, bool]:
-        loss = (flat(trained(*tree_map_only(Tensor, Tensor.clone, inputs))) - target).square().mean() / start
+        loss = (flat(run(trained, inputs)) - target).square().mean() / start
         return loss, bool(loss < 0.25)
 
     return goal

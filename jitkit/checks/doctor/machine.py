@@ -4,34 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import io
 import platform
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib import metadata
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-import jitkit
-from jitkit.checks.doctor.verdict import Verdict, reason_of
+from jitkit.checks.doctor.verdict import Verdict
+from jitkit.core import tolerances
 from jitkit.core.difference import difference
+from jitkit_converters.export.errors import first_line
+from jitkit_converters.formats import FORMATS
 
-_PACKAGES = ("torch", "numpy", "onnx", "onnx-ir", "onnxscript", "onnxruntime", "onnxruntime-gpu", "pillow")
+_PACKAGES = ("torch", "numpy", *(name for each in FORMATS.values() for name in each.packages), "pillow")
 _LAYERS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "dense": (lambda: nn.Linear(16, 8), (4, 16)),
     "convolution": (lambda: nn.Conv2d(3, 4, 3, padding=1), (2, 3, 6, 6)),
     "LSTM": (lambda: nn.LSTM(4, 5, batch_first=True), (2, 6, 4)),
 }
-_CPU_TOLERANCE = 1e-4
-_GPU_TOLERANCE = 5e-3  # cuDNN computes in TF32 by default, which keeps three digits.
 
 
 def versions() -> dict[str, str]:
-    found = {"jitkit": jitkit.__version__, "python": platform.python_version()}
+    found = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
@@ -49,46 +47,10 @@ def devices() -> dict[str, str]:
     return found
 
 
-def check_onnxruntime(installed: Mapping[str, str]) -> tuple[list[str], list[Verdict]]:
-    """The providers that start and compute, which are often fewer than those listed."""
-    repair = "Run: pip uninstall onnxruntime onnxruntime-gpu, then install one of them."
-    verdicts = []
-    if {"onnxruntime", "onnxruntime-gpu"} <= installed.keys():
-        message = f"onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files. {repair}"
-        verdicts.append(Verdict("onnxruntime packages", "note", message))
-    try:
-        import onnxruntime
-
-        # The Azure provider calls a remote service; it computes nothing here.
-        listed = [name for name in onnxruntime.get_available_providers() if name != "AzureExecutionProvider"]
-    except (ImportError, AttributeError) as error:
-        return [], [*verdicts, Verdict("onnxruntime", "failed", f"It does not load: {reason_of(error)}. {repair}")]
-    working = [name for name in listed if _starts(onnxruntime, name)]
-    message = f"Providers that start: {', '.join(working) or 'none'}."
-    if idle := [name for name in listed if name not in working]:
-        message += f" Listed, but not starting: {', '.join(idle)}."
-    if not working:
-        return working, [*verdicts, Verdict("onnxruntime", "failed", f"{message} {repair}")]
-    if torch.cuda.is_available() and "CUDAExecutionProvider" not in working:
-        advice = "So ONNX files are evaluated on the CPU; --runtime torch uses the GPU."
-        return working, [*verdicts, Verdict("onnxruntime", "note", f"{message} {advice}")]
-    return working, [*verdicts, Verdict("onnxruntime", "passed", message)]
-
-
-def _starts(onnxruntime: Any, provider: str) -> bool:
-    from onnx import parser
-
-    model = parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 13]> twice (float[2] x) => (float[2] y) { y = Add(x, x) }'
-    )
-    onnxruntime.set_default_logger_severity(4)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):  # It prints a banner when it falls back to the CPU.
-            session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[provider])
-            [result] = session.run(None, {"x": np.array([1, 2], np.float32)})
-    except Exception:  # onnxruntime's errors share no base class.
-        return False
-    return provider in session.get_providers() and result.tolist() == [2, 4]
+def check_runtimes(installed: Mapping[str, str]) -> tuple[list[str], list[Verdict]]:
+    """The execution providers that work, and the verdicts on each format's runtime."""
+    results = [each.check_runtime(installed) for each in FORMATS.values()]
+    return [name for names, _ in results for name in names], [Verdict(*row) for _, rows in results for row in rows]
 
 
 def check_device(device: str) -> Iterator[Verdict]:
@@ -100,7 +62,7 @@ def check_device(device: str) -> Iterator[Verdict]:
                 torch.default_generator.manual_seed(0)
                 passed, message = check(device)
         except RuntimeError as error:
-            passed, message = False, f"torch raised: {reason_of(error)}. Install a torch build for this device."
+            passed, message = False, f"torch raised: {first_line(error)}\nInstall a torch build for this device."
         yield Verdict(f"{device}: {name}", "passed" if passed else "failed", message)
 
 
@@ -153,7 +115,7 @@ def _layer(name: str, device: str) -> tuple[bool, str]:
     expected = _both_ways(copy.deepcopy(layer).double(), inputs.double())
     actual = _both_ways(layer.to(device), inputs.to(device))
     gaps = {key: difference(actual[key], expected[key]).relative for key in expected}
-    tolerance = _CPU_TOLERANCE if device == "cpu" else _GPU_TOLERANCE
+    tolerance = tolerances.CPU_KERNELS if device == "cpu" else tolerances.GPU_KERNELS
     wrong = next((key for key, gap in gaps.items() if gap > tolerance), None)
     if wrong is None:
         return True, f"Forward and backward agree with float64 on the CPU (within {tolerance:g})."

@@ -13,9 +13,3 @@ class Verdict:
     name: str
     status: Status
     message: str
-
-
-def reason_of(error: BaseException) -> str:
-    """An error from stored code, short enough for a message."""
-    text = " ".join(str(error).split()) or type(error).__name__
-    return (text if len(text) <= 400 else f"{text[:400]}...").rstrip(".")

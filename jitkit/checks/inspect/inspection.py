@@ -12,16 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from jitkit.adapt.head import find_head
-from jitkit.checks.doctor.behaviour import outputs_of
-from jitkit.checks.inputs import runnable_inputs
 from jitkit.checks.inspect.outline import Layer, graph_outline, module_outline
 from jitkit.core.state import state_of
 from jitkit.model import findings_of, load
-from jitkit.probing.inputs import GivenShapes, input_specs
+from jitkit.probing.inputs import GivenShapes, input_specs, runnable_inputs
 from jitkit.probing.outputs import find_output
+from jitkit.probing.running import outputs_of
 from jitkit_converters.detection import detect
 from jitkit_converters.errors import JitkitError, UnsupportedError
-from jitkit_converters.protocol import Axis, Finding, ValueSpec
+from jitkit_converters.protocol import Axis, Finding, Format, TensorSummary, ValueSpec
 from jitkit_converters.torch_compat import tree_flatten_with_path
 
 
@@ -34,14 +33,6 @@ class Port:
     shape: tuple[Axis, ...] | None
     declared: bool = True
     """False where the shape is only that of a run."""
-
-
-@dataclass(frozen=True)
-class Weight:
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    trainable: bool
 
 
 @dataclass(frozen=True)
@@ -59,7 +50,7 @@ class Inspection:
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()
     layers: tuple[Layer, ...] = ()
-    parameters: tuple[Weight, ...] = ()
+    parameters: tuple[TensorSummary, ...] = ()
     operators: Mapping[str, int] = field(default_factory=dict)
     methods: tuple[str, ...] = ()
     extra_files: tuple[str, ...] = ()
@@ -82,15 +73,14 @@ def inspect_file(path: Path, input_shapes: GivenShapes = None) -> Inspection:
         inputs = runnable_inputs(model, input_shapes)
     except JitkitError as refusal:
         problems.append(Finding("not_run", f"The shapes inside and the head are not known. {refusal}"))
-    stored = _as_stored(path, state.format, model, inputs)
+    stored = _as_stored(path, detect(path), model, inputs)
     signature = state.loaded.signature
     return replace(
         stored,
         inputs=_ports(signature.inputs, inputs or ()),
         outputs=_output_ports(signature.outputs, None if inputs is None else outputs_of(model, inputs)),
-        layers=stored.layers if state.format == "onnx" else tuple(module_outline(model, inputs)),
         parameters=tuple(
-            Weight(name, tuple(tensor.shape), _named(tensor.dtype), tensor.requires_grad)
+            TensorSummary(name, tuple(tensor.shape), _named(tensor.dtype), tensor.requires_grad)
             for name, tensor in model.named_parameters()
         ),
         metadata={**stored.metadata, **({"jitkit": state.loaded.metadata} if state.loaded.metadata else {})},
@@ -99,44 +89,21 @@ def inspect_file(path: Path, input_shapes: GivenShapes = None) -> Inspection:
     )
 
 
-def _as_stored(path: Path, format: str, model: nn.Module | None, inputs: tuple[Any, ...] | None) -> Inspection:
-    if format == "onnx":
-        return _onnx(path, model, inputs)
-    return _torchscript(path) if format == "torchscript" else Inspection(format)
-
-
-def _torchscript(path: Path) -> Inspection:
-    from jitkit_converters.torchscript import describe
-
-    file = describe(path)
+def _as_stored(path: Path, own: Format, model: nn.Module | None, inputs: tuple[Any, ...] | None) -> Inspection:
+    file = own.describe(path)
+    layers = module_outline(model, inputs) if model is not None and not own.names_values else None
     return Inspection(
-        "torchscript",
-        f"{file.producer}, {file.made_by}{', with mobile bytecode' * file.mobile}",
-        {"archive version": file.version},
-        _ports(file.signature.inputs, ()),
-        _ports(file.signature.outputs, ()),
-        parameters=tuple(Weight(t.name, t.shape, _named(t.dtype), t.trainable) for t in file.tensors),
-        operators=file.operators,
-        methods=tuple(name + declaration for name, declaration in file.methods.items()),
-        extra_files=tuple(file.extra_files),
-    )
-
-
-def _onnx(path: Path, model: nn.Module | None, inputs: tuple[Any, ...] | None) -> Inspection:
-    from jitkit_converters.onnx import describe
-
-    file = describe(path)
-    return Inspection(
-        "onnx",
+        own.name,
         file.producer,
-        {"IR": file.ir_version, **{f"opset {domain}": version for domain, version in file.opsets.items()}},
+        file.versions,
         _ports(file.signature.inputs, ()),
         _ports(file.signature.outputs, ()),
-        tuple(graph_outline(file, model, inputs)),
-        tuple(Weight(tensor.name, tensor.shape, tensor.type, False) for tensor in file.tensors),
+        tuple(graph_outline(file, model, inputs) if layers is None else layers),
+        file.tensors,
         file.operators,
-        extra_files=file.side_files,
-        metadata=file.metadata,
+        file.methods,
+        file.extra_files,
+        file.metadata,
     )
 
 
@@ -163,10 +130,10 @@ def _output_ports(specs: tuple[ValueSpec, ...], outputs: Any) -> tuple[Port, ...
 
 def _head(model: nn.Module, inputs: tuple[Any, ...]) -> HeadSummary | None:
     with suppress(JitkitError, RuntimeError):  # Not every model has scores, or a backward pass.
-        ending = find_output(model, inputs)
-        head = find_head(model, inputs, ending)
-        if head is not None or ending.final_activation:
-            return HeadSummary(tuple(head.axes) if head else (), ending.num_classes, ending.final_activation)
+        spec = find_output(model, inputs)
+        head = find_head(model, inputs, spec)
+        if head is not None or spec.final_activation:
+            return HeadSummary(tuple(head.axes) if head else (), spec.num_classes, spec.final_activation)
     return None
 
 

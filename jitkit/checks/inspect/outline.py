@@ -7,16 +7,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
 from jitkit.checks.values import Recorder, intermediates
 from jitkit.core.isolation import evaluating
+from jitkit_converters.protocol import Description
 from jitkit_converters.torch_compat import tree_leaves
-
-if TYPE_CHECKING:
-    from jitkit_converters.onnx import Description
 
 Shapes = tuple[tuple[int, ...], ...]
 _MAX_LEVELS = 16

@@ -9,8 +9,8 @@ from jitkit.checks.doctor import machine
 from jitkit.checks.doctor.behaviour import check_batching, check_eval_mode
 from jitkit.checks.doctor.diagnosis import Diagnosis
 from jitkit.checks.doctor.learning import check_fitting
-from jitkit.checks.inputs import runnable_inputs
 from jitkit.core.intercept import call_name
+from jitkit.probing.inputs import runnable_inputs
 from tests.support.samples import onnx_file, run_json
 
 INPUTS = (torch.linspace(0, 1, 8).reshape(2, 4),)
@@ -61,7 +61,7 @@ def test_a_faulty_kernel_fails_and_shows_the_numbers(fault, failing):
 
 
 def test_both_onnxruntime_packages_are_pointed_out():
-    _, verdicts = machine.check_onnxruntime({"onnxruntime": "1", "onnxruntime-gpu": "1"})
+    _, verdicts = machine.check_runtimes({"onnxruntime": "1", "onnxruntime-gpu": "1"})
     assert "both installed" in verdicts[0].message
 
 

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import jitkit
-from jitkit.model import state_of
+from jitkit.core.state import state_of
 from jitkit_converters.batch import running_batch
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.onnx import read, write_free_batch
+from jitkit_converters.onnx.reader import read
 from jitkit_converters.onnx.runtime import Session
+from jitkit_converters.onnx.writeback.free_batch import write_free_batch
 from tests.support.onnx_samples import assert_equals_onnxruntime, take_step, write_model, written
 
 NETWORKS = ("small_residual", "lstm", "patch_attention", "transformer")

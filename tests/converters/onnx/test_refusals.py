@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from jitkit_converters.errors import JitkitError, UnsupportedError
-from jitkit_converters.onnx import describe, read
+from jitkit_converters.onnx.file.description import describe
+from jitkit_converters.onnx.reader import read
 from tests.support import onnx_fuzzing
 from tests.support.onnx_samples import model_from, write_model
 
@@ -28,7 +29,7 @@ def test_everything_missing_is_listed_at_once(tmp_path):
     ]
     description = describe(path)
     assert description.operators["Twiddle"] == 1 and description.signature.inputs[0].shape == (1, 1, 4)
-    assert [(item.name, item.type, item.shape) for item in description.tensors] == [("p", "int64", (6,))]
+    assert [(item.name, item.dtype, item.shape) for item in description.tensors] == [("p", "int64", (6,))]
 
 
 @pytest.mark.parametrize("element", ["string", "int4"])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from jitkit_converters.onnx import read
+from jitkit_converters.onnx.reader import read
 from jitkit_converters.onnx.runtime import Session
 from tests.support.onnx_samples import write_model
 

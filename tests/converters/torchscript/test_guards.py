@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jitkit_converters.errors import JitkitError, UnsupportedError
-from jitkit_converters.torchscript import read
 from jitkit_converters.torchscript.file import limits
 from jitkit_converters.torchscript.file.faults import Fault
 from jitkit_converters.torchscript.file.pickling import dumps
 from jitkit_converters.torchscript.file.stored import Storage, StoredTensor
 from jitkit_converters.torchscript.file.unpickling import unpickle
+from jitkit_converters.torchscript.reader import read
 from tests.support import torchscript_fuzzing
 
 NAME = "small_residual_traced.pt"

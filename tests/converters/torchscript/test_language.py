@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import jitkit
 from jitkit_converters.errors import UnsupportedError
-from jitkit_converters.torchscript import read
+from jitkit_converters.torchscript.reader import read
 from tests.support.torchscript_sweep import behaviour, gap
 
 FOLDER = Path(__file__).parents[3] / "fixtures" / "torchscript"

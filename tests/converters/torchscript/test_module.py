@@ -6,7 +6,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import jitkit
-from jitkit_converters.torchscript import describe, read, read_tensors
+from jitkit_converters.torchscript.file.description import describe
+from jitkit_converters.torchscript.reader import read, read_tensors
 from tests.support.architectures import ARCHITECTURES
 
 
@@ -107,8 +108,8 @@ def test_signature_has_traced_shapes_and_the_keys_of_a_dict(archives):
 def test_description_needs_no_runnable_model(crafted):
     path = crafted("return ops.other.thing(torch.relu(torch.relu(x)))", parameters={"weight": torch.ones(2, 3)})
     described = describe(path)
-    assert (described.missing, described.operators) == (("other::thing",), {"aten::relu": 2, "other::thing": 1})
-    assert described.methods == {"forward": "(x: Tensor) -> Tensor"}
+    assert described.operators == {"aten::relu": 2, "other::thing": 1}
+    assert described.methods == ("forward(x: Tensor) -> Tensor",)
     assert [(each.name, each.shape, each.trainable) for each in described.tensors] == [("weight", (2, 3), True)]
 
 

@@ -4,7 +4,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import jitkit
-from jitkit_converters.torchscript import read_tensors
+from jitkit_converters.torchscript.reader import read_tensors
 
 DIGITS = [(2, 1, 28, 28)]
 MODELS = {

@@ -9,17 +9,15 @@ from onnx import ModelProto
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.onnx.codegen.lowering import Program
 from jitkit_converters.onnx.codegen.module import run
-from jitkit_converters.onnx.passes.plan import Plan
 from jitkit_converters.onnx.writeback.source_file import OnnxSourceFile
 from jitkit_converters.protocol import Loaded
 
 
 def value_names(loaded: Loaded) -> dict[str, str]:
     """The values that the main graph computes from its inputs, in order, each with the node that makes it."""
-    graph = _plan(loaded).graph
-    assert isinstance(loaded.source_file, OnnxSourceFile)
+    graph = _source_file(loaded).program.plan.graph
     # Expanded functions add values that the file does not have.
-    named = {name for node in ModelProto.FromString(loaded.source_file.skeleton).graph.node for name in node.output}
+    named = {name for node in ModelProto.FromString(_source_file(loaded).skeleton).graph.node for name in node.output}
     wanted = named & graph.varying()
     return {name: node.label for node in graph.nodes for name in node.outputs if name in wanted}
 
@@ -30,7 +28,7 @@ def intermediates(loaded: Loaded, names: Sequence[str]) -> Callable[..., dict[st
     The values come from one pass, so the gradient of a later one reaches an earlier one. It runs the code as stored:
     to have the batch size repaired, call it within `batch.running_batch`.
     """
-    plan, wanted = _plan(loaded), list(dict.fromkeys(names))
+    plan, wanted = _source_file(loaded).program.plan, list(dict.fromkeys(names))
     known = [*plan.graph.inputs, *(name for node in plan.graph.nodes for name in node.outputs if name)]
     if unknown := set(wanted).difference(known, plan.constants, plan.roles.weights, plan.roles.statistics):
         name = min(unknown)
@@ -44,7 +42,6 @@ def intermediates(loaded: Loaded, names: Sequence[str]) -> Callable[..., dict[st
     return compute
 
 
-def _plan(loaded: Loaded) -> Plan:
-    if not isinstance(loaded.source_file, OnnxSourceFile):
-        raise JitkitError("Only an ONNX file names the values inside it. Convert the model to ONNX first.")
-    return loaded.source_file.program.plan
+def _source_file(loaded: Loaded) -> OnnxSourceFile:
+    assert isinstance(loaded.source_file, OnnxSourceFile)
+    return loaded.source_file

@@ -1,8 +1,6 @@
 """What is in an ONNX file, read without running it or opening its side files."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from onnx import GraphProto, ModelProto, NodeProto
@@ -10,53 +8,21 @@ from onnx import GraphProto, ModelProto, NodeProto
 from jitkit_converters.onnx.file import external_data, protos, tensors
 from jitkit_converters.onnx.file.protos import text
 from jitkit_converters.onnx.file.signature import signature_of
-from jitkit_converters.protocol import Signature
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    type: str
-    """ONNX's name for it in lower case, such as `float`, `float16` or `int8`."""
-    shape: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class NodeSummary:
-    name: str
-    operator: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Description:
-    ir_version: int
-    opsets: Mapping[str, int]
-    producer: str
-    signature: Signature
-    operators: Mapping[str, int]
-    """How often each occurs, subgraphs and functions included, the commonest first."""
-    nodes: tuple[NodeSummary, ...]
-    """Those of the main graph."""
-    tensors: tuple[StoredTensor, ...]
-    """Initializers and Constant nodes, whether or not they are weights."""
-    side_files: tuple[str, ...]
-    metadata: Mapping[str, str]
+from jitkit_converters.protocol import Description, NodeSummary, TensorSummary
 
 
 def describe(path: Path) -> Description:
     """Describe any file that parses, also one with unknown operators or a missing side file."""
     model = protos.parse(path)
+    opsets = {f"opset {text(domain) or 'ai.onnx'}": version for domain, version in protos.opsets(model).items()}
     return Description(
-        ir_version=model.ir_version,
-        opsets={text(domain) or "ai.onnx": version for domain, version in protos.opsets(model).items()},
+        versions={"IR": model.ir_version, **opsets},
         producer=f"{text(model.producer_name)} {text(model.producer_version)}".strip(),
         signature=signature_of(model.graph),
         operators=dict(Counter(_operator(node) for _, node in protos.sites(model)).most_common()),
         nodes=tuple(map(_summary, model.graph.node)),
         tensors=_stored_tensors(model),
-        side_files=tuple(map(text, external_data.locations(model))),
+        extra_files=tuple(map(text, external_data.locations(model))),
         metadata={text(entry.key): text(entry.value) for entry in model.metadata_props},
     )
 
@@ -69,8 +35,9 @@ def _operator(node: NodeProto) -> str:
     return f"{text(node.domain)}.{text(node.op_type)}" if protos.domain_of(node) else text(node.op_type)
 
 
-def _stored_tensors(model: ModelProto) -> tuple[StoredTensor, ...]:
+def _stored_tensors(model: ModelProto) -> tuple[TensorSummary, ...]:
+    """Initializers and Constant nodes, whether or not they are weights, with ONNX's names of their types."""
     named = [(t.name, t) for scope in protos.scopes(model) if isinstance(scope, GraphProto) for t in scope.initializer]
     constants = [node for _, node in protos.sites(model) if node.op_type == "Constant" and node.output]
     named += [(node.output[0], item.t) for node in constants for item in node.attribute if item.HasField("t")]
-    return tuple(StoredTensor(text(name), tensors.type_name(t.data_type), tuple(t.dims)) for name, t in named)
+    return tuple(TensorSummary(text(name), tuple(t.dims), tensors.type_name(t.data_type), False) for name, t in named)

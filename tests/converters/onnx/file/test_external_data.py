@@ -10,7 +10,9 @@ import torch
 
 import jitkit
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.onnx import describe, publish, read
+from jitkit_converters.onnx.file.description import describe
+from jitkit_converters.onnx.reader import read
+from jitkit_converters.onnx.writeback.publishing import publish
 from tests.support.onnx_samples import assert_equals_onnxruntime, take_step, write_model, written
 
 LINEAR = "g (float[n,64] x) => (float[n,64] y) { h = MatMul(x, w) y = Div(h, scale) }"
@@ -64,7 +66,7 @@ def test_a_side_file_that_another_model_uses_is_never_overwritten(path, keep):
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from jitkit_converters.onnx import publish
+from jitkit_converters.onnx.writeback.publishing import publish
 
 def die_at(step, replace=os.replace):
     def counted(*paths):
@@ -161,7 +163,7 @@ def test_a_missing_or_short_side_file_is_named(path, content, message):
     side.unlink() if content is None else side.write_bytes(content)
     with pytest.raises(JitkitError, match=message):
         read(path)
-    assert describe(path).side_files == ("weights.bin",)
+    assert describe(path).extra_files == ("weights.bin",)
 
 
 @pytest.mark.parametrize("entries", [{"offset": "-4"}, {"length": "12"}, {"offset": "9" * 30}, {"offset": "x"}])
@@ -184,5 +186,5 @@ def test_a_model_that_outgrows_protobuf_gets_a_side_file(tmp_path, monkeypatch):
     loaded = read(write_model(tmp_path, LINEAR, {"w": (64, 64), "scale": (64,)}))
     monkeypatch.setattr("jitkit_converters.onnx.writeback.source_file._INLINE_LIMIT", 4096)
     saved = written(loaded, tmp_path)
-    assert describe(saved).side_files == ("model.onnx.data",)
+    assert describe(saved).extra_files == ("model.onnx.data",)
     assert_equals_onnxruntime(loaded.module, saved, torch.randn(2, 64), tolerance=1e-4)

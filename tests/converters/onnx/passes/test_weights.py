@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from jitkit_converters.onnx import read
+from jitkit_converters.onnx.reader import read
 from tests.support.onnx_samples import assert_equals_onnxruntime, model_from, take_step, write_model, written
 
 ONE, ONES, ZEROS = np.float32(1), np.ones(4, "f"), np.zeros(4, "f")

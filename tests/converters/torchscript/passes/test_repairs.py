@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 import jitkit
-from jitkit_converters.torchscript import read
+from jitkit_converters.torchscript.reader import read
 from tests.support.architectures import ARCHITECTURES
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import jitkit
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.torchscript import read, read_tensors
+from jitkit_converters.torchscript.reader import read, read_tensors
 from tests.support.torchscript_sweep import TOLERANCE, sweep
 
 FOLDER = Path(__file__).parents[4] / "fixtures" / "torchscript"

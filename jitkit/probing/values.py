@@ -1,11 +1,8 @@
-"""Made-up batches whose samples differ in their masks.
-
-An example's mask is mostly all ones. On such inputs, code that gives every sample the mask of the first looks right.
-"""
+"""Made-up values: every random input is drawn here."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +11,21 @@ from torch import Tensor
 from jitkit_converters.torch_compat import tree_flatten, tree_leaves
 
 
+def draw(shape: Sequence[int], like: Tensor, generator: torch.Generator, span: tuple[Any, Any] | None = None) -> Tensor:
+    """Uniform within `span`, or else picked from the elements of `like`, which are known to be valid as indices."""
+    if span is None:
+        valid = like.detach().flatten().cpu()
+        return valid[torch.randint(len(valid), shape, generator=generator)].to(like.device)
+    low, high = span
+    drawn: Tensor = low + (high - low) * torch.rand(shape, generator=generator)
+    return drawn.to(like.device, like.dtype)
+
+
 def with_padding(inputs: tuple[Any, ...], run: Callable[[tuple[Any, ...]], Any]) -> tuple[Any, ...] | None:
-    """`inputs` with padding of another length in each sample, wherever `run` accepts it; None if that is nowhere."""
+    """`inputs` with padding of another length in each sample, wherever `run` accepts it; None if that is nowhere.
+
+    An example's mask is mostly all ones. On that, code that gives every sample the mask of the first looks right.
+    """
     leaves, structure = tree_flatten(inputs)
     result = None
     for index, leaf in enumerate(leaves):

@@ -1,0 +1,67 @@
+"""ONNX as a `Format`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from jitkit_converters.onnx.providers import check_providers
+from jitkit_converters.protocol import Description, ExportOptions, Finding, Format, Loaded, rename_all
+from jitkit_converters.torch_compat import tree_leaves
+
+
+class Onnx(Format):
+    name, runtime = "onnx", "onnxruntime"
+    suffixes = (".onnx",)
+    first_bytes = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"  # The protobuf tags of ModelProto; any may come first.
+    names_values = has_sessions = True
+    opsets = range(11, 24)
+    packages = ("onnx", "onnx-ir", "onnxscript", "onnxruntime", "onnxruntime-gpu")
+
+    def read(self, path: Path) -> Loaded:
+        from jitkit_converters.onnx.reader import read
+
+        return read(path)
+
+    def describe(self, path: Path) -> Description:
+        from jitkit_converters.onnx.file.description import describe
+
+        return describe(path)
+
+    def export(self, capture: Any, path: Path, options: ExportOptions) -> list[Finding]:
+        from jitkit_converters.onnx.export.writer import write
+
+        return write(capture, path, options.metadata, options.opset)
+
+    def write_free_batch(self, loaded: Loaded, path: Path, metadata: str | None) -> list[Finding]:
+        from jitkit_converters.onnx.writeback.free_batch import write_free_batch
+
+        return write_free_batch(loaded, path, metadata)
+
+    def publish(self, staged: Path, target: Path) -> None:
+        from jitkit_converters.onnx.writeback.publishing import publish
+
+        (publish if len(list(staged.parent.iterdir())) > 1 else rename_all)(staged, target)
+
+    def open_runtime(self, path: Path) -> Callable[..., Any]:
+        session = self.open_session(path, None, True, ())
+        return lambda *inputs: session(*(leaf for leaf in tree_leaves(inputs) if leaf is not None))
+
+    def open_session(self, path: Path, device: torch.device | None, optimize: bool, outputs: Sequence[str]) -> Any:
+        from jitkit_converters.onnx.runtime import Session
+
+        return Session(path, device, optimize=optimize, outputs=outputs)
+
+    def check_runtime(self, installed: Mapping[str, str]) -> tuple[list[str], list[tuple[str, Any, str]]]:
+        return check_providers(installed)
+
+    def value_names(self, loaded: Loaded) -> dict[str, str]:
+        from jitkit_converters.onnx.codegen.values import value_names
+
+        return value_names(loaded)
+
+    def intermediates(self, loaded: Loaded, names: Sequence[str]) -> Callable[..., dict[str, Any]]:
+        from jitkit_converters.onnx.codegen.values import intermediates
+
+        return intermediates(loaded, names)

@@ -1,0 +1,36 @@
+"""Exported programs as a `Format`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from jitkit_converters.protocol import Description, ExportOptions, Finding, Format, Loaded
+
+
+class Pt2(Format):
+    name, runtime = "pt2", "torch.export"
+    suffixes = (".pt2",)
+    archive_entries = ("archive_format", "serialized_exported_program.json")
+
+    def read(self, path: Path) -> Loaded:
+        from jitkit_converters.pt2.reader import read
+
+        return read(path)
+
+    def describe(self, path: Path) -> Description:
+        from jitkit_converters.pt2.reader import describe
+
+        return describe(path)
+
+    def export(self, capture: Any, path: Path, options: ExportOptions) -> list[Finding]:
+        from jitkit_converters.pt2.writer import write
+
+        return write(capture, path, options.metadata)
+
+    def open_runtime(self, path: Path) -> Callable[..., Any]:
+        from jitkit_converters.export.program import quiet
+
+        with quiet(), path.open("rb") as file:
+            return torch.export.load(file).module()

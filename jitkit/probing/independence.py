@@ -1,0 +1,50 @@
+"""Whether a sample's outputs are its own, whatever else is in its batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitkit.core.difference import difference
+from jitkit.probing.batch import Batch, output_axis
+from jitkit_converters.torch_compat import tree_leaves
+
+
+def sample_dependence(forward: Callable[..., Any], batch: Batch, fixed_size: int | None = None) -> float:
+    """How far the outputs move, as a share of the largest, when samples lose their neighbours.
+
+    Each sample runs alone; where `forward` takes only a `fixed_size`, all move up by one place instead.
+    """
+
+    def outputs(start: int, count: int) -> list[Any]:
+        return tree_leaves(forward(*batch.rows(start, count).values))
+
+    if fixed_size is not None:
+        pairs = zip(outputs(0, fixed_size), outputs(1, fixed_size), strict=True)
+        gaps = [_gap_after_shift(*pair, fixed_size) for pair in pairs if isinstance(pair[0], Tensor)]
+        return max(gaps, default=0.0)
+    together, alone = outputs(0, batch.size), [outputs(index, 1) for index in range(batch.size)]
+    if any(len(leaves) != len(together) for leaves in alone):  # An output with an entry for each sample.
+        return difference(together, alone).relative
+    gaps = [
+        min((difference(whole, joined).relative for joined in _ways_to_join(parts)), default=torch.inf)
+        for whole, *parts in zip(together, *alone, strict=True)
+        if isinstance(whole, Tensor)
+    ]
+    return max(gaps, default=0.0)
+
+
+def _gap_after_shift(before: Tensor, after: Tensor, size: int) -> float:
+    axis = output_axis(before.shape, size)
+    if axis is not None:
+        before, after = before.narrow(axis, 1, size - 1), after.narrow(axis, 0, size - 1)
+    return difference(before, after).relative
+
+
+def _ways_to_join(parts: list[Tensor]) -> list[Tensor]:
+    first = parts[0]
+    if any(part.shape != first.shape for part in parts):
+        return [torch.cat(parts)] if all(part.shape[1:] == first.shape[1:] for part in parts) else []
+    ways = [torch.stack(parts), *(torch.cat(parts, axis) for axis in range(first.dim()))]
+    return [*ways, first] if all(torch.equal(part, first) for part in parts) else ways

@@ -1,0 +1,83 @@
+"""`save`: what a target asks for, and which writer gives it."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from jitkit.core.atomic import check_writable
+from jitkit.core.state import find_state, format_of
+from jitkit.probing.inputs import GivenShapes, working_inputs
+from jitkit.saving.same_format import write_back
+from jitkit.saving.weights import changed_tensors, save_weights
+from jitkit.saving.writing import Saved
+from jitkit_converters import formats, weights
+from jitkit_converters.errors import JitkitError
+from jitkit_converters.protocol import Format
+
+
+def save(
+    module: nn.Module,
+    path: str | os.PathLike[str],
+    example_inputs: Any = None,
+    *,
+    input_shapes: GivenShapes = None,
+    opset: int | None = None,
+    free_batch: bool = False,
+    rebuild: bool = False,
+) -> Saved:
+    """Write a loaded model, or any module, in the format that the suffix names. The result takes any batch size.
+
+    The file is loaded again and compared with `module` before it gets its name. `example_inputs` is a tensor, or
+    a tuple or dict of arguments; `input_shapes` gives sizes where there are none, and names for further free axes.
+
+    A loaded model that stays in its own format changes only its weights, unless `free_batch` asks to repair its
+    batch size too, or `opset` or `rebuild` asks for a file that is written afresh.
+    """
+    file, target = Path(path), check_target(module, path, opset)
+    if not target.holds_code:
+        return save_weights(module, file, target)
+    same_format = target is format_of(module) and opset is None and not rebuild
+    if same_format and not free_batch:
+        return write_back(module, file, target, example_inputs, input_shapes)
+    from jitkit.saving.conversion import convert  # torch's exporter takes long to import.
+
+    return convert(module, file, target, example_inputs, input_shapes, opset, free_batch, same_format)
+
+
+def check_target(module: nn.Module, path: str | os.PathLike[str], opset: int | None = None) -> Format:
+    """The format that `path` asks for. Refuses at once, so before any training, a name that cannot be written."""
+    if not isinstance(module, nn.Module):
+        raise JitkitError(f"Only a torch.nn.Module can be saved, not a {type(module).__name__}. It comes first.")
+    if any(type(each).__name__.endswith(("ScriptModule", "TracedModule")) for each in module.modules()):
+        raise JitkitError("A ScriptModule cannot be captured. Save it with its own save(), and jitkit.load that file.")
+    file, state = Path(path), find_state(module)
+    target = formats.target_format(file, format_of(module))
+    check_writable(file)
+    target.check_target(file, state.loaded if state else None, state.path if state else None)
+    if opset is not None and not target.opsets:
+        raise JitkitError(f"An opset belongs to ONNX, and {file.name} is no .onnx file. Leave out --opset.")
+    if opset is not None and opset not in target.opsets:
+        first, last = target.opsets[0], target.opsets[-1]
+        raise JitkitError(f"jitkit writes the opsets {first} to {last}, not {opset}. Give one of those.")
+    if (beside := target.weights_file(file)) and beside.exists() and not _is_replaceable(beside, file, module):
+        raise JitkitError(f"The weights of {file.name} would replace {beside}. Move that, or choose another name.")
+    return target
+
+
+def check_conversion(module: nn.Module, path: str | os.PathLike[str], example_inputs: Any = None) -> None:
+    """Rehearse a change of format, so that one that cannot be made is refused before any training."""
+    file, target = Path(path), check_target(module, path)
+    converts = target.holds_code and target is not format_of(module)
+    if converts and (example_inputs is not None or working_inputs(module) is not None):
+        with tempfile.TemporaryDirectory(prefix=".jitkit-", dir=file.parent) as folder:
+            save(module, Path(folder) / file.name, example_inputs)
+
+
+def _is_replaceable(beside: Path, source: Path, module: nn.Module) -> bool:
+    """Weights with no source file of their own may be the only copy of a training run."""
+    if not weights.written_by_jitkit(beside):
+        return False
+    return source.exists() or not changed_tensors(weights.read_safetensors(beside), weights.tensors_of(module))

@@ -1,0 +1,36 @@
+"""Writing a model so that nothing unverified, and nothing half written, ever has the target's name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from jitkit.core.atomic import staged
+from jitkit_converters.formats import FORMATS
+from jitkit_converters.protocol import Finding, Format
+
+Verified = tuple[str | None, float | None, list[Finding]]
+"""The runtime that ran a staged file, the largest difference there, and what else was found."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    format: str
+    runtime: str | None
+    """What loaded the file again and ran it; None if no input could be made up to check with."""
+    max_abs_diff: float | None
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def runnable(self) -> bool:
+        """Whether jitkit can load and run the file, which it cannot do with source or with weights alone."""
+        return FORMATS[self.format].readable
+
+
+def write_verified(
+    path: Path, target: Format, write: Callable[[Path], list[Finding]], verify: Callable[[Path], Verified]
+) -> Saved:
+    with staged(path, target.publish) as file:
+        findings = write(file)
+        runtime, gap, more = verify(file)
+    return Saved(path, target.name, runtime, gap, (*findings, *more))
