@@ -21,6 +21,13 @@ def listed(names: Sequence[object], most: int = 8) -> str:
     return ", ".join(map(str, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def printable(text: object, longest: int = 200) -> str:
+    """Text from a file, made fit for a message: short, and without control characters."""
+    shown = str(text)
+    shown = shown if len(shown) <= longest else shown[:longest] + "..."
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in shown)
+
+
 def weights_only(path: Path, reason: str) -> JitkitError:
     return JitkitError(
         f"{path} holds weights but no model ({reason}).\n"

@@ -1,1 +1,1 @@
-"""A module as a graph of torch's operators: what every fresh writer starts from."""
+"""A module as a graph of torch's operators: what every exporter starts from."""

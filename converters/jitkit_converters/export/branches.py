@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import traceback as fx_traceback
-from torch.utils import _pytree as pytree
 
+from jitkit_converters import torch_compat
 from jitkit_converters.export import nodes
 from jitkit_converters.export.errors import CaptureError
 from jitkit_converters.export.paths import CodePath, Forward
-from jitkit_converters.export.steps import Route, Step, read_by, routes, shares_memory
+from jitkit_converters.export.steps import Route, Step, read_by, routes
+from jitkit_converters.torch_compat import tree_flatten, tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
 
@@ -44,7 +45,7 @@ def joined(paths: Sequence[CodePath], training: bool) -> Forward:
     block = _block([(path, None if path.program is None else next(read)) for path in paths], 0, frozenset())
 
     def forward(module: nn.Module, *inputs: Any) -> Any:
-        given: dict[Any, Any] = dict(enumerate(pytree.tree_leaves(inputs)))
+        given: dict[Any, Any] = dict(enumerate(tree_leaves(inputs)))
         given |= module.named_parameters(remove_duplicate=False)
         given |= module.named_buffers(remove_duplicate=False)
         sources = {step: step.args[0] for step in _free(block)}
@@ -80,7 +81,7 @@ def _check(condition: Step, wanted: bool, message: str) -> list[Step]:
         steps.append(condition := Step(aten.scalar_tensor.default, (condition,), {"dtype": torch.bool}))
     if not wanted:
         steps.append(condition := Step(aten.logical_not.default, (condition,), modules=condition.modules))
-    return [*steps, Step(aten._assert_async.msg, (condition, message), modules=condition.modules)]
+    return [*steps, Step(torch_compat.ASSERT_ASYNC, (condition, message), modules=condition.modules)]
 
 
 def _fork(condition: Step, if_true: Block, if_false: Block) -> Block:
@@ -117,7 +118,7 @@ def _fork(condition: Step, if_true: Block, if_false: Block) -> Block:
 
 
 def _mapped(function: Any, a: Step, b: Step) -> dict[str, Any]:
-    return {name: pytree.tree_map(function, getattr(a, name), getattr(b, name)) for name in ("args", "kwargs")}
+    return {name: tree_map(function, getattr(a, name), getattr(b, name)) for name in ("args", "kwargs")}
 
 
 def _ends(a: Block, b: Block, length: int) -> list[tuple[Step, Step]]:
@@ -157,7 +158,7 @@ def _same_call(a: Step, b: Step, fits: Any) -> bool:
 
 def _same(ours: Any, theirs: Any, fits: Any) -> bool:
     """Whether two sets of arguments are equal, where `fits` decides that for tensors."""
-    (first, structure), (second, other) = pytree.tree_flatten(ours), pytree.tree_flatten(theirs)
+    (first, structure), (second, other) = tree_flatten(ours), tree_flatten(theirs)
 
     def same(a: Any, b: Any) -> bool:
         if type(a) is not type(b):
@@ -196,8 +197,8 @@ def _pruned(block: Block) -> Block:
 
 def _has_effect(step: Step) -> bool:
     """A branch with equal sides counts too: they may differ at another size, so the proof has to visit both."""
-    schema = getattr(step.target, "_schema", None)
-    return step.target in (_cond, aten._assert_async.msg) or (schema is not None and schema.is_mutable)
+    schema = torch_compat.find_schema(step.target)
+    return step.target in (_cond, torch_compat.ASSERT_ASYNC) or (schema is not None and schema.is_mutable)
 
 
 def _free(block: Block) -> list[Step]:
@@ -217,13 +218,13 @@ def _run(block: Block, given: Mapping[Step, Any]) -> list[Any]:
         return call(step) if step.is_number else values[step]
 
     def call(step: Step) -> Any:
-        args, kwargs = pytree.tree_map_only(Step, value, (step.args, step.kwargs))
-        with nodes.noted(nn_module_stack=step.modules or None):
+        args, kwargs = tree_map_only(Step, value, (step.args, step.kwargs))
+        with torch_compat.node_meta(nn_module_stack=step.modules or None):
             return step.target(*args, **kwargs)
 
     for step in block.steps:
         values[step] = call(step)
-    return list(pytree.tree_map_only(Step, value, block.outputs))
+    return list(tree_map_only(Step, value, block.outputs))
 
 
 def _cond(condition: Any, if_true: Body, if_false: Body, operands: list[Any]) -> Any:
@@ -232,11 +233,11 @@ def _cond(condition: Any, if_true: Body, if_false: Body, operands: list[Any]) ->
         return tuple(map(_dense_copy, results)) or (torch.zeros(()),)
 
     if not isinstance(condition, Tensor):
-        with nodes.noted(custom=nodes.FORMALITY):
+        with torch_compat.node_meta(custom=nodes.FORMALITY):
             condition = torch.scalar_tensor(condition, dtype=torch.bool)
     sides = (lambda *given: side(if_true, *given)), (lambda *given: side(if_false, *given))
     # With autograd, `cond` refuses a side that updates a buffer, as BatchNorm does in training.
-    with torch._C._AutoDispatchBelowAutograd():
+    with torch_compat.below_autograd():
         return torch.ops.higher_order.cond(condition, *sides, _apart(operands))
 
 
@@ -244,13 +245,13 @@ def _apart(operands: Sequence[Any]) -> tuple[Any, ...]:
     """`cond` demands operands that share no memory."""
     made: list[Any] = []
     for item in operands:
-        made.append(_dense_copy(item) if any(shares_memory(item, other) for other in made) else item)
+        made.append(_dense_copy(item) if any(torch_compat.shares_memory(item, other) for other in made) else item)
     return tuple(made)
 
 
 def _dense_copy(tensor: Tensor) -> Tensor:
     """Both sides must lay out their results alike, also after a decomposition has laid out a dense one anew."""
-    with nodes.noted(custom=nodes.FORMALITY):
+    with torch_compat.node_meta(custom=nodes.FORMALITY):
         return tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.utils import _pytree as pytree
 
+from jitkit_converters import torch_compat
 from jitkit_converters.export import modes, nodes
 from jitkit_converters.export.errors import CaptureError
 from jitkit_converters.export.names import identifiers, unused
 from jitkit_converters.export.program import Capture, export
 from jitkit_converters.protocol import Finding
+from jitkit_converters.torch_compat import OpOverload, tree_flatten_with_path, tree_leaves
 from jitkit_converters.weights import tensors_of
 
 aten = torch.ops.aten
@@ -80,16 +80,16 @@ class _Copier:
         for name, given in zip(identifiers(self._example.names), self._example.inputs, strict=True):
             placeholder = self._graph.placeholder(name)
             placeholder.meta["val"] = given
-            for path, _ in pytree.tree_flatten_with_path(given)[0]:
+            for path, _ in tree_flatten_with_path(given)[0]:
                 node = placeholder
                 for step in path:
-                    key = step.key if isinstance(step, pytree.MappingKey) else getattr(step, "idx", None)
+                    key = step.key if isinstance(step, torch_compat.MappingKey) else getattr(step, "idx", None)
                     if key is None:
                         raise CaptureError("its inputs must be tensors or integers, or tuples, lists or dicts of them.")
                     node = self._graph.call_function(operator.getitem, (node, key))
                 leaves.append(node)
         for leaf, axis in self._required:
-            size = pytree.tree_leaves(self._example.inputs)[leaf].shape[axis]
+            size = tree_leaves(self._example.inputs)[leaf].shape[axis]
             self._graph.call_function(nodes.require_size, (leaves[leaf], axis, size))
         return leaves
 
@@ -103,11 +103,10 @@ class _Copier:
     def _constant(self, name: str, tensor: Any) -> str:
         if not isinstance(tensor, Tensor):
             raise CaptureError(f"it holds {name}, an object that is no tensor.")
-        if name.rpartition(".")[2].startswith("lifted_tensor"):
-            # Each capture numbers these afresh, so only the values tell which are the same.
-            for known, other in self._constants.items():
-                if known.startswith("constant") and other.dtype == tensor.dtype and torch.equal(other, tensor):
-                    return known
+        if name.rpartition(".")[2].startswith(torch_compat.LIFTED_TENSOR):
+            for earlier, other in self._constants.items():
+                if earlier.startswith("constant") and other.dtype == tensor.dtype and torch.equal(other, tensor):
+                    return earlier
             name = unused("constant", {*self._constants, *self._state, *self._modules})
         self._constants[name] = tensor.detach()
         return name
@@ -134,20 +133,20 @@ class _Copier:
         return tuple(found)
 
     def _call(self, target: Any, args: Any, kwargs: dict[str, Any], meta: dict[str, Any]) -> Any:
-        if isinstance(target, HigherOrderOperator):
+        if isinstance(target, torch_compat.HigherOrderOperator):
             return self._nested(target.name(), args, meta)
         if target is operator.getitem and not isinstance(args[0], Node):
             return args[0][args[1]]
         if not isinstance(target, OpOverload):
             return self._add(target, args, kwargs, meta)
         kwargs = nodes.by_keyword(target, args, kwargs)
-        if target._opname in nodes.BOOKKEEPING:
+        if torch_compat.op_name(target) in nodes.BOOKKEEPING:
             return None
-        if target._opname == "_assert_async":
+        if torch_compat.op_name(target) == "_assert_async":
             return self._add(nodes.require, (args[0], kwargs.get("assert_msg", "A check failed.")), {}, meta)
         if _changes_nothing(target, kwargs):
             return kwargs["self"]
-        if target is aten._native_batch_norm_legit_no_training.default:
+        if target is torch_compat.BATCH_NORM_NO_TRAINING:
             stored = [kwargs[key] for key in ("input", "weight", "bias", "running_mean", "running_var")]
             settings = (False, kwargs["momentum"], kwargs["eps"], True)
             return [self._call(aten.batch_norm.default, (*stored, *settings), {}, meta | {"val": meta["val"][0]})] * 3

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.utils import _pytree as pytree
 
 from jitkit_converters.export import nodes
 from jitkit_converters.protocol import Finding
+from jitkit_converters.torch_compat import tree_leaves, tree_structure
 
 _FLAGS = {"batch_norm": "training", "dropout": "train", "dropout_": "train", "feature_dropout": "train"}
 
@@ -26,10 +26,10 @@ def follow_flags(graph: Graph) -> None:
 
 def merge(evaluating: Graph, training: Graph) -> tuple[Graph, list[Finding]]:
     results, in_training = evaluating.output_node().args[0], training.output_node().args[0]
-    if pytree.tree_structure(results) == pytree.tree_structure(in_training):
+    if tree_structure(results) == tree_structure(in_training):
         return _merged(evaluating, training), []
     if isinstance(results, Node):
-        training.output_node().args = (pytree.tree_leaves(in_training)[0],)
+        training.output_node().args = (tree_leaves(in_training)[0],)
         nodes.remove_unused(training)
         evaluating = _merged(evaluating, training)
     else:

@@ -7,14 +7,12 @@ the flag `training`. A branch is not nested: each of its nodes carries its condi
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
-from torch.fx import traceback as fx_traceback
+
+from jitkit_converters.torch_compat import OpOverload, op_name, schema_of
 
 Conditions = tuple[tuple[Node, bool], ...]
 Frames = tuple[tuple[str, str], ...]
@@ -38,11 +36,6 @@ def require_size(tensor: Any, axis: int, size: int) -> None:
 def require(condition: Any, message: str) -> None:
     if not condition:
         raise ValueError(message)
-
-
-def noted(**meta: Any) -> AbstractContextManager[Any]:
-    """Gives the nodes that are traced within it this metadata."""
-    return patch.object(fx_traceback, "current_meta", {key: each for key, each in meta.items() if each is not None})
 
 
 def graph_modules(root: GraphModule) -> list[GraphModule]:
@@ -72,20 +65,20 @@ def is_training_flag(item: Any) -> bool:
 def operator_name(node: Any) -> str:
     """Such as `conv2d` for a node of an aten operator, and empty for anything else."""
     target = getattr(node, "target", None)
-    return target._opname if isinstance(target, OpOverload) and target.namespace == "aten" else ""
+    return op_name(target) if isinstance(target, OpOverload) and target.namespace == "aten" else ""
 
 
 def mutates(node: Node) -> bool:
     """Whether the node matters apart from its result."""
     return node.target in (require, require_size) or (
-        isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+        isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
     )
 
 
 def by_keyword(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {
         argument.name: args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
-        for index, argument in enumerate(op._schema.arguments)
+        for index, argument in enumerate(schema_of(op).arguments)
     }
 
 

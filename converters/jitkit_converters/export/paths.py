@@ -5,21 +5,18 @@ from __future__ import annotations
 import dis
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
-from jitkit_converters.export.constant_folding import is_known
+from jitkit_converters import torch_compat
+from jitkit_converters.export.constant_folding import folded_value
 from jitkit_converters.export.errors import CaptureError, DependsOnValuesError, causes, first_line
 
 MARK = "jitkit decides here"
@@ -96,7 +93,7 @@ class _Decider(TorchFunctionMode):
     def steering(self, forward: Forward) -> Forward:
         def steered(module: nn.Module, *inputs: Any) -> Any:
             before = _attributes(module)
-            with self, self._deciding_numbers():
+            with self, torch_compat.answering_conditions(self._decide_number):
                 result = forward(module, *inputs)
             self.changed = frozenset(name for name, _ in before.items() ^ _attributes(module).items())
             return result
@@ -117,33 +114,20 @@ class _Decider(TorchFunctionMode):
         if func not in _TRUTH_TESTS:
             return func(*args, **(kwargs or {}))
         self._tests += 1
-        if args[0].numel() != 1 or getattr(args[0], "constant", None) is not None or is_known(args[0]):
+        if args[0].numel() != 1 or torch_compat.is_traced_literal(args[0]) or folded_value(args[0]) is not None:
             return func(*args)
         self._by_test[self._tests] = self._decide(args[0] if args[0].dtype == torch.bool else args[0] != 0)
         return self._by_test[self._tests]
 
-    @contextmanager
-    def _deciding_numbers(self) -> Iterator[None]:
-        """As in `if x.sum().item() > 0`."""
-        guard = torch.SymBool.__bool__
-
-        def truth(condition: torch.SymBool) -> bool:
-            try:
-                return guard(condition)
-            except GuardOnDataDependentSymNode:
-                if get_proxy_mode() is None:  # A kernel asks, not the model.
-                    raise
-            return self._decide(torch.scalar_tensor(condition, dtype=torch.bool))
-
-        with patch.object(torch.SymBool, "__bool__", truth):
-            yield
+    def _decide_number(self, condition: torch.SymBool) -> bool:
+        return self._decide(torch.scalar_tensor(condition, dtype=torch.bool))
 
     def _decide(self, condition: Tensor) -> bool:
         place = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
         self._places[place] += 1
         if self._places[place] > _MOST_ROUNDS:
             raise _EndlessError
-        torch.ops.aten._assert_async.msg(condition, MARK)
+        torch_compat.ASSERT_ASYNC(condition, MARK)
         index = len(self.decisions)
         self.decisions.append(index < len(self._given) and self._given[index])
         return self.decisions[-1]
@@ -170,7 +154,7 @@ def _models_own(error: CaptureError, repeat: Callable[[], Any]) -> Exception | N
         trace = trace.tb_next
     if trace is not None and dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS":
         in_torch = trace.tb_frame.f_globals.get("__name__", "").partition(".")[0] == "torch"
-        if not in_torch or trace.tb_frame.f_code is torch._assert.__code__:
+        if not in_torch or trace.tb_frame.f_code is torch_compat.ASSERT_CODE:
             return error
     try:
         repeat()
@@ -190,5 +174,5 @@ def _attributes(module: nn.Module) -> dict[tuple[str, str], Any]:
     return {
         (path, name): state(value)
         for path, part in module.named_modules()
-        for name, value in (vars(part) | part._buffers).items()
+        for name, value in (vars(part) | torch_compat.own_buffers(part)).items()
     }

@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
+from jitkit_converters import torch_compat
 from jitkit_converters.export.branches import joined
-from jitkit_converters.export.constant_folding import with_known_numbers
+from jitkit_converters.export.constant_folding import with_constant_folding
 from jitkit_converters.export.errors import CaptureError, DependsOnValuesError, FixedAxisError, causes, first_line
 from jitkit_converters.export.names import identifiers
 from jitkit_converters.export.paths import CodePath, Forward, all_paths
 from jitkit_converters.export.recurrent import any_sequence_length
+from jitkit_converters.torch_compat import tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Capture:
 
     def run(self, inputs: tuple[Any, ...]) -> Any:
         """The graph's outputs in a row, with no check of the inputs' shapes."""
-        results = self.program.graph_module(*stored_tensors(self.module, self.program), *pytree.tree_leaves(inputs))
+        results = self.program.graph_module(*stored_tensors(self.module, self.program), *tree_leaves(inputs))
         return results[len(results) - self.program.call_spec.out_spec.num_leaves :]
 
     def axis_names(self) -> dict[str, str]:
@@ -84,7 +84,7 @@ def _whole(
 
     def run(function: Forward) -> Any:
         with in_mode(module, training), torch.no_grad():
-            return function(module, *pytree.tree_map_only(Tensor, Tensor.clone, example.inputs))
+            return function(module, *tree_map_only(Tensor, Tensor.clone, example.inputs))
 
     try:
         return trace(forward), []
@@ -95,10 +95,8 @@ def _whole(
 
 
 def _traced(module: nn.Module, example: Example, training: bool, forward: Forward) -> ExportedProgram:
-    leaves, structure = pytree.tree_flatten(example.inputs)
-    keys = (
-        str(getattr(step, "key", "")) for path, _ in pytree.tree_flatten_with_path(example.inputs)[0] for step in path
-    )
+    leaves, structure = tree_flatten(example.inputs)
+    keys = (str(getattr(step, "key", "")) for path, _ in tree_flatten_with_path(example.inputs)[0] for step in path)
     if not all(map(is_harmless, keys)):
         raise CaptureError("a key of its input holds quotes or control characters, which torch's exporter would run.")
     # One tensor given twice would become one input.
@@ -106,13 +104,13 @@ def _traced(module: nn.Module, example: Example, training: bool, forward: Forwar
     shapes = structure.unflatten([_dynamism(leaf, free) for leaf, free in zip(leaves, example.free, strict=True)])
     try:
         with in_mode(module, training), quiet(), torch.enable_grad(), any_sequence_length():
-            front = _fronted(module, example.names, with_known_numbers(forward, module))
+            front = _fronted(module, example.names, with_constant_folding(forward, module))
             program = torch.export.export(front, inputs, dynamic_shapes=shapes, strict=False)
             # Tracing a second time turns a vmap into the plain operators that it stands for.
-            is_mapped = any("_add_batch_dim" in str(node.target) for node in program.graph.nodes)
+            is_mapped = any(torch_compat.VMAP_OPERATOR in str(node.target) for node in program.graph.nodes)
             return program.run_decompositions({}) if is_mapped else program
     except Exception as error:  # The model's own code runs here, and may raise anything.
-        if any(isinstance(cause, GuardOnDataDependentSymNode) for cause in causes(error)):
+        if any(map(torch_compat.is_data_dependent, causes(error))):
             raise DependsOnValuesError from error
         if isinstance(error, CaptureError):
             raise
@@ -120,7 +118,7 @@ def _traced(module: nn.Module, example: Example, training: bool, forward: Forwar
 
 
 def _require_free(program: ExportedProgram, example: Example) -> None:
-    leaves = pytree.tree_leaves(example.inputs)
+    leaves = tree_leaves(example.inputs)
     for value, given, free in zip(input_values(program, example), leaves, example.free, strict=True):
         for axis, name in free.items():
             if _is_fixed(value.shape[axis]):
@@ -184,7 +182,7 @@ def quiet() -> Iterator[None]:
 
 
 def _is_fixed(size: Any) -> bool:
-    return not isinstance(size, torch.SymInt) or bool(size.node.expr.is_number)
+    return not isinstance(size, torch.SymInt) or bool(torch_compat.size_expr(size).is_number)
 
 
 def _dynamism(leaf: Any, free: Mapping[int, str]) -> Any:

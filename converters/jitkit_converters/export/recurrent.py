@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from jitkit_converters.export.errors import CaptureError
+from jitkit_converters.torch_compat import PACKING, replaced_decompositions
 
 aten = torch.ops.aten
 RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-_PACKING = (torch._pack_padded_sequence, aten._pack_padded_sequence, aten._pack_padded_sequence.default)
 
 
 def _results(x: Tensor, state: Tensor | list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
@@ -33,7 +33,7 @@ class _RefusingPacked(TorchFunctionMode):
     """The tracer would fail further on, with a message about something else."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PACKING:
+        if func in PACKING:
             raise CaptureError(
                 "it makes a packed sequence, whose steps depend on the lengths in its input. "
                 "Keep the model in its own format."
@@ -43,15 +43,5 @@ class _RefusingPacked(TorchFunctionMode):
 
 @contextlib.contextmanager
 def any_sequence_length() -> Iterator[None]:
-    key = torch.DispatchKey.CompositeImplicitAutograd
-    before = {op: op.py_kernels[key] for op in RECURRENT if key in op.py_kernels}
-    try:
-        for op in before:
-            op.py_kernels[key] = _results
-            op._dispatch_cache.clear()
-        with _RefusingPacked():
-            yield
-    finally:
-        for op, kernel in before.items():
-            op.py_kernels[key] = kernel
-            op._dispatch_cache.clear()
+    with replaced_decompositions(RECURRENT, _results), _RefusingPacked():
+        yield

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from jitkit_converters.export.names import identifier, unused
 from jitkit_converters.export.program import in_mode, is_harmless
+from jitkit_converters.torch_compat import non_persistent_buffers, own_buffers, own_modules, own_parameters
 
 _MEMBERS = frozenset({*dir(nn.Module()), "_run"})
 _Slot = tuple[dict[str, Any], str]
@@ -27,11 +28,11 @@ def with_safe_names(module: nn.Module) -> tuple[nn.Module, dict[str, str]]:
     changed: dict[str, str] = {}
     slots: list[tuple[_Slot, _Slot]] = []
     for path, part in module.named_modules(remove_duplicate=False):
-        for held in (part._parameters, part._buffers):
+        for held in (own_parameters(part), own_buffers(part)):
             for name, tensor in held.items():
                 if tensor is not None:
                     key = f"{path}.{name}" if path else name
-                    new_key, slot = _place(twin, key, tensor, name not in part._non_persistent_buffers_set)
+                    new_key, slot = _place(twin, key, tensor, name not in non_persistent_buffers(part))
                     slots.append(((held, name), slot))
                     changed |= {key: new_key} if key != new_key else {}
 
@@ -58,7 +59,7 @@ class _Twin(nn.Module):
 
 def _names_in(part: nn.Module) -> list[str]:
     attributes = [name for name, value in vars(part).items() if isinstance(value, Tensor | list | tuple | dict)]
-    stored = [*part._parameters, *part._buffers, *part._modules]
+    stored = [*own_parameters(part), *own_buffers(part), *own_modules(part)]
     # A name that is taken twice, or by the class, does not lead to its tensor.
     shadowed = len(set(stored)) < len(stored) or not _MEMBERS.isdisjoint(stored)
     return [*attributes, *stored, *([""] if shadowed else [])]
@@ -73,14 +74,15 @@ def _place(root: nn.Module, key: str, tensor: Tensor, persistent: bool) -> tuple
     *above, last = (part if _is_safe(part) else identifier(part, "weight") for part in key.split("."))
     owner, path = root, []
     for name in above:
-        name = unused(name, {*owner._parameters, *owner._buffers, *_MEMBERS})
-        if name not in owner._modules:
+        name = unused(name, {*own_parameters(owner), *own_buffers(owner), *_MEMBERS})
+        if name not in own_modules(owner):
             owner.add_module(name, nn.Module())
         owner = owner.get_submodule(name)
         path.append(name)
-    last = unused(last, {*owner._parameters, *owner._buffers, *owner._modules, *_MEMBERS})
+    last = unused(last, {*own_parameters(owner), *own_buffers(owner), *own_modules(owner), *_MEMBERS})
     if isinstance(tensor, nn.Parameter):
         owner.register_parameter(last, tensor)
     else:
         owner.register_buffer(last, tensor, persistent)
-    return ".".join([*path, last]), (owner._parameters if last in owner._parameters else owner._buffers, last)
+    held = own_parameters(owner) if isinstance(tensor, nn.Parameter) else own_buffers(owner)
+    return ".".join([*path, last]), (held, last)

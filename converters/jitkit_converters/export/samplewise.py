@@ -14,15 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter
-from torch.utils import _pytree as pytree
 
+from jitkit_converters import torch_compat
 from jitkit_converters.export.errors import CaptureError, FixedAxisError
 from jitkit_converters.export.nodes import by_keyword
 from jitkit_converters.export.program import Capture, Example, capture, export, in_mode, quiet, stored_tensors
 from jitkit_converters.export.recurrent import RECURRENT
+from jitkit_converters.torch_compat import OpOverload, tree_flatten, tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
-_ATTENTION = (aten.scaled_dot_product_attention.default, aten._scaled_dot_product_flash_attention_for_cpu.default)
+_ATTENTION = (aten.scaled_dot_product_attention.default, torch_compat.CPU_FLASH_ATTENTION)
 _WITHOUT_BATCHING_RULE = (*RECURRENT, *_ATTENTION)
 _ON_LAST_AXES = ("linear", "layer_norm", "rms_norm", "constant_pad_nd")
 _ALONG_AXES = {"cat", "stack", "roll", "split", "split_with_sizes", "chunk", "unbind", "squeeze", "slice", "select"}
@@ -35,20 +36,20 @@ _ON_ROWS = re.compile(
 
 def capture_samplewise(module: nn.Module, example: Example, batch_axes: Collection[str]) -> Capture:
     """Captures one sample, and maps that graph over the batch. The result knows eval mode only."""
-    leaves, structure = pytree.tree_flatten(example.inputs)
+    leaves, structure = tree_flatten(example.inputs)
     axes = tuple(next((axis for axis, name in free.items() if name in batch_axes), None) for free in example.free)
     first = [leaf if axis is None else leaf.narrow(axis, 0, 1) for leaf, axis in zip(leaves, axes, strict=True)]
     others = tuple({axis: name for axis, name in free.items() if name not in batch_axes} for free in example.free)
     single = replace(example, inputs=structure.unflatten(first), free=others)
     whole = export(module, single, training=False)
     with in_mode(module, False), torch.no_grad():
-        output_axes = list(map(_grown_axis, *(pytree.tree_leaves(module(*each.inputs)) for each in (single, example))))
+        output_axes = list(map(_grown_axis, *(tree_leaves(module(*each.inputs)) for each in (single, example))))
 
     def forward(program: ExportedProgram, self: nn.Module, *inputs: Any) -> Any:
         stored = stored_tensors(self, program)
         samples = [
             leaf if axis is None else _Stack(leaf.unsqueeze(axis + 1).movedim(axis, 0))
-            for leaf, axis in zip(pytree.tree_leaves(inputs), axes, strict=True)
+            for leaf, axis in zip(tree_leaves(inputs), axes, strict=True)
         ]
         outputs = _Mapper(program.graph_module, garbage_collect_values=False).run(*stored, *samples)
         results = list(map(_joined, outputs[-len(output_axes) :], output_axes))
@@ -77,9 +78,9 @@ class _Mapper(Interpreter):
     """Runs a graph of one sample on stacks. `torch.vmap` alone would do, but some of its rules fix the batch size."""
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves, structure = pytree.tree_flatten((tuple(args), dict(kwargs)))
+        leaves, structure = tree_flatten((tuple(args), dict(kwargs)))
         stacked = [index for index, leaf in enumerate(leaves) if isinstance(leaf, _Stack)]
-        name = getattr(target, "_opname", "")
+        name = torch_compat.op_name(target) if isinstance(target, OpOverload) else ""
         if not stacked or target is operator.getitem:
             return target(*args, **kwargs)
         if name == "_assert_async":
@@ -97,23 +98,23 @@ class _Mapper(Interpreter):
             rows = target(args[0].tensor.flatten(0, 1), args[1].tensor.flatten(0, 1), *args[2:])
             return _Stack(rows.unflatten(0, args[0].tensor.shape[:2]))
         if name in _ALONG_AXES and (shifted := _shifted(by_keyword(target, args, kwargs), leaves[stacked[0]].tensor)):
-            return pytree.tree_map_only(Tensor, _Stack, target(**shifted))
+            return tree_map_only(Tensor, _Stack, target(**shifted))
         if stacked == [0] and isinstance(args[0], _Stack):
             results = _directly(name, lambda x: target(x, *args[1:], **kwargs), args[0].tensor, args[1:])
             if results is not None:
-                return pytree.tree_map_only(Tensor, _Stack, results)
+                return tree_map_only(Tensor, _Stack, results)
 
         def one(*tensors: Tensor) -> Any:
             given = dict(zip(stacked, tensors, strict=True))
             own_args, own_kwargs = structure.unflatten([given.get(index, leaf) for index, leaf in enumerate(leaves)])
             return target(*own_args, **own_kwargs)
 
-        return pytree.tree_map_only(Tensor, _Stack, torch.vmap(one)(*(leaves[index].tensor for index in stacked)))
+        return tree_map_only(Tensor, _Stack, torch.vmap(one)(*(leaves[index].tensor for index in stacked)))
 
 
 def _both_sides(condition: Any, if_true: GraphModule, if_false: GraphModule, operands: Any) -> list[_Stack]:
     """Each sample decides for itself, so both sides run, and each sample takes the results of its own."""
-    if any(node.target is aten._assert_async.msg for side in (if_true, if_false) for node in side.graph.nodes):
+    if any(node.target is torch_compat.ASSERT_ASYNC for side in (if_true, if_false) for node in side.graph.nodes):
         raise CaptureError("one of its branches checks the input.")
     size = next(each.tensor.shape[0] for each in (condition, *operands) if isinstance(each, _Stack))
 
@@ -135,14 +136,14 @@ def _shifted(arguments: dict[str, Any], stack: Tensor) -> dict[str, Any] | None:
     if arguments.get(key) in (None, []):
         return None
     axes = arguments[key] if isinstance(arguments[key], int) else list(arguments[key])
-    arguments[key] = pytree.tree_map(lambda axis: axis + (axis >= 0), axes)
+    arguments[key] = tree_map(lambda axis: axis + (axis >= 0), axes)
 
     def as_stack(item: Any) -> Any:
         if isinstance(item, Tensor):
             return item.expand(stack.shape[0], *item.shape)
         return item.tensor if isinstance(item, _Stack) else item
 
-    return pytree.tree_map(as_stack, arguments)
+    return tree_map(as_stack, arguments)
 
 
 def _directly(name: str, call: Callable[[Tensor], Any], x: Tensor, rest: tuple[Any, ...]) -> Any:
@@ -160,7 +161,7 @@ def _directly(name: str, call: Callable[[Tensor], Any], x: Tensor, rest: tuple[A
     if not _ON_ROWS.fullmatch(name) or x.dim() < 3:
         return None
     rows = call(x.flatten(0, 1))
-    return pytree.tree_map_only(Tensor, lambda y: y.unflatten(0, x.shape[:2]) if y.dim() > 1 else y, rows)
+    return tree_map_only(Tensor, lambda y: y.unflatten(0, x.shape[:2]) if y.dim() > 1 else y, rows)
 
 
 def _joined(output: Any, axis: int | None) -> Any:

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node, map_arg
-from torch.utils import _pytree as pytree
 
+from jitkit_converters import torch_compat
 from jitkit_converters.export import nodes
 from jitkit_converters.export.errors import CaptureError
 from jitkit_converters.export.paths import MARK
+from jitkit_converters.torch_compat import OpOverload, tree_flatten, tree_leaves
 
 aten = torch.ops.aten
 
@@ -55,7 +55,7 @@ class Route:
 
 def read_by(items: Any) -> Iterator[Step]:
     """The steps in `items`, with what a number is computed from in place of the number."""
-    for leaf in pytree.tree_leaves(items):
+    for leaf in tree_leaves(items):
         if isinstance(leaf, Step):
             yield from read_by((leaf.args, leaf.kwargs)) if leaf.is_number else (leaf,)
 
@@ -63,13 +63,13 @@ def read_by(items: Any) -> Iterator[Step]:
 def routes(programs: Iterable[ExportedProgram], training: bool) -> list[Route]:
     programs = list(programs)
     try:
-        known: dict[Any, Step] = {}
-        return [_Reader(known, training).read(program) for program in programs]
+        interned: dict[Any, Step] = {}
+        return [_Reader(interned, training).read(program) for program in programs]
     except _SideEffect:
         if training:
             raise CaptureError("its branches write into tensors that they share.") from None
-    known = {}
-    return [_Reader(known, training).read(program.run_decompositions({})) for program in programs]
+    interned = {}
+    return [_Reader(interned, training).read(program.run_decompositions({})) for program in programs]
 
 
 class _SideEffect(Exception):
@@ -77,8 +77,8 @@ class _SideEffect(Exception):
 
 
 class _Reader:
-    def __init__(self, known: dict[Any, Step], training: bool) -> None:
-        self._known, self._training = known, training
+    def __init__(self, interned: dict[Any, Step], training: bool) -> None:
+        self._interned, self._training = interned, training
         self._seen: Counter[Any] = Counter()
         self._segments: list[list[Step]] = [[]]
         self._conditions: list[Step] = []
@@ -91,9 +91,9 @@ class _Reader:
             key = source
             if spec.kind == InputKind.CONSTANT_TENSOR:
                 source = program.constants[source]
-                if "lifted_tensor" in key:  # Each trace numbers these afresh.
+                if torch_compat.LIFTED_TENSOR in key:
                     key = (source.dtype, source.shape, repr(source.tolist()))
-            given.append(self._known.setdefault(key, Step(None, (source,), value=nodes.value(node))))
+            given.append(self._interned.setdefault(key, Step(None, (source,), value=nodes.value(node))))
         kinds = [spec.kind for spec in signature.output_specs]
         if {*kinds} - {OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION}:
             raise CaptureError("it both branches on its input's values and keeps state. Pass the state in and out.")
@@ -115,7 +115,7 @@ class _Reader:
 
     def _call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         target = node.target
-        if target is aten._assert_async.msg and args[1] == MARK:
+        if target is torch_compat.ASSERT_ASYNC and args[1] == MARK:
             is_number = args[0].target is aten.scalar_tensor.default
             self._conditions.append(args[0].args[0] if is_number else args[0])
             self._segments.append([])
@@ -137,13 +137,13 @@ class _Reader:
         return self._add(Step(aten.detach.default, (step,), {}, step.value, step.modules))
 
     def _add(self, step: Step) -> Step:
-        leaves, structure = pytree.tree_flatten((step.args, step.kwargs))
+        leaves, structure = tree_flatten((step.args, step.kwargs))
         key = (step.target, str(structure), *map(_identity, leaves))
         if step.is_number:
-            return self._known.setdefault(key, step)
+            return self._interned.setdefault(key, step)
         # Two calls of dropout on one tensor are two steps.
         self._seen[key] += 1
-        step = self._known.setdefault((key, self._seen[key], tuple(step.modules)), step)
+        step = self._interned.setdefault((key, self._seen[key], tuple(step.modules)), step)
         self._segments[-1].append(step)
         return step
 
@@ -172,15 +172,24 @@ def _without_side_effect(node: Node) -> OpOverload:
     """`relu` for `relu_`, provided that nothing reads the overwritten tensor afterwards."""
     assert isinstance(node.target, OpOverload)
     name, written = nodes.operator_name(node), node.args[0]
-    pure: OpOverload | None = getattr(getattr(aten, name.removesuffix("_"), None), node.target._overloadname, None)
-    if pure is None or pure._schema.is_mutable or not isinstance(written, Node) or _names(pure) != _names(node.target):
+    pure: OpOverload | None = getattr(
+        getattr(aten, name.removesuffix("_"), None), torch_compat.overload_name(node.target), None
+    )
+    if (
+        pure is None
+        or torch_compat.schema_of(pure).is_mutable
+        or not isinstance(written, Node)
+        or _names(pure) != _names(node.target)
+    ):
         raise _SideEffect
     if name == "detach_":
         return pure
     before = nodes.value(written)
     earlier = [other for other in node.graph.nodes if other < node]
     aliases = [
-        other for other in earlier if any(shares_memory(before, x) for x in pytree.tree_leaves(nodes.value(other)))
+        other
+        for other in earlier
+        if any(torch_compat.shares_memory(before, x) for x in tree_leaves(nodes.value(other)))
     ]
     if any(alias.op == "placeholder" or any(user > node for user in alias.users) for alias in aliases):
         raise _SideEffect
@@ -192,8 +201,4 @@ def _without_side_effect(node: Node) -> OpOverload:
 
 
 def _names(op: OpOverload) -> list[str]:
-    return [argument.name for argument in op._schema.arguments][1:]
-
-
-def shares_memory(a: Any, b: Any) -> bool:
-    return isinstance(a, Tensor) and isinstance(b, Tensor) and a.untyped_storage()._cdata == b.untyped_storage()._cdata
+    return [argument.name for argument in torch_compat.schema_of(op).arguments][1:]

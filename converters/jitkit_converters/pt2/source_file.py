@@ -20,6 +20,7 @@ from jitkit_converters.pt2 import repairs
 from jitkit_converters.pt2.archive import DTYPES, METADATA, Archive, Place
 from jitkit_converters.pt2.repairs import Json
 from jitkit_converters.pt2.translation import Leaf, Translation, first_input, translate
+from jitkit_converters.torch_compat import own_modules
 
 _HALVES = (torch.float16, torch.bfloat16)
 _WRITTEN_BY_TORCH = ("archive_format", "archive_version", "byteorder", ".data/version", ".data/serialization_id")
@@ -74,7 +75,7 @@ def _attach(module: nn.Module, archive: Archive, tensors: dict[Place, Tensor], h
         *above, name = key.split(".")
         owner = module
         for part in above:
-            if part not in owner._modules:
+            if part not in own_modules(owner):
                 owner.add_module(part, nn.Module())
             owner = owner.get_submodule(part)
         if isinstance(parameter := made[place], nn.Parameter):
@@ -171,11 +172,11 @@ class ProgramSourceFile:
                 yield name, content
 
     def _export_again(self, module: nn.Module, path: Path, metadata: str | None) -> list[Finding]:
-        """A program records the shape of each value, so one with a new head is captured afresh."""
+        """A program records the shape of each value, so one with a new head is exported again."""
         from jitkit_converters.export.errors import CaptureError
         from jitkit_converters.export.program import Example, capture
         from jitkit_converters.export.renaming import with_safe_names
-        from jitkit_converters.pt2 import writer as fresh
+        from jitkit_converters.pt2 import writer
 
         loaded = self.loaded(module, self.translation())
         specs = loaded.signature.inputs
@@ -186,7 +187,7 @@ class ProgramSourceFile:
             captured = capture(
                 with_safe_names(module)[0], Example(loaded.example_inputs, tuple(spec.name for spec in specs), free)
             )
-            fresh.write(captured, path, metadata or loaded.metadata)
+            writer.write(captured, path, metadata or loaded.metadata)
         except CaptureError as error:
             raise JitkitError(f"{path.name} cannot be written with its new head: {error}") from error
         return [Finding("rebuilt", "The program was exported again, because its last layer has another size.")]

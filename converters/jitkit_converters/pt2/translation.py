@@ -13,12 +13,12 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from jitkit_converters.export.names import identifier, identifiers, is_plain
 from jitkit_converters.pt2 import repairs, runtime
 from jitkit_converters.pt2.archive import DTYPES
 from jitkit_converters.pt2.repairs import Json
+from jitkit_converters.torch_compat import OpOverload, schema_of
 
 _NAMESPACES = ("aten", "prims", "torchvision", "quantized_decomposed")
 _FORBIDDEN = re.compile(r"from_file|save|_print|set_.*|_?resize_.*|_cu(fft|dnn)_.*cache.*|.*_storage.*|_new_zeros_.*")
@@ -195,14 +195,14 @@ class _Translator:
         self._repair(node, given)
         if (text := self._training_form(node, given)) is not None:
             return text
-        names = [argument.name for argument in function._schema.arguments]
+        names = [argument.name for argument in schema_of(function).arguments]
         if unknown := given.keys() - names:
             self._missing[f"{function} with the argument {identifier(min(unknown))}"] = None
-        leading = takewhile(lambda each: each.name in given and not each.kwarg_only, function._schema.arguments)
+        leading = takewhile(lambda each: each.name in given and not each.kwarg_only, schema_of(function).arguments)
         parts = [given.pop(each.name) for each in leading]
         parts += [f"{name}={given[name]}" for name in names if name in given]
         text = f"{self._global(function, str(function))}({', '.join(parts)})"
-        counts = function._schema.is_mutable and next(repairs.value_names(node["inputs"]), None) in self._counters
+        counts = schema_of(function).is_mutable and next(repairs.value_names(node["inputs"]), None) in self._counters
         return f"{text} if self.training else {parts[0]}" if counts else text
 
     def _global(self, function: Any, name: str) -> str:

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 
 from jitkit_converters.export import nodes
 from jitkit_converters.source.layers import call_layer, calls_of, construction
 from jitkit_converters.source.tree import Part, held_by, scope_of
+from jitkit_converters.torch_compat import OpOverload, schema_of, size_hint
 
 _ATTENTION, _ENCODER = "MultiheadAttention", "TransformerEncoderLayer"
 _LONGEST = 2**24
@@ -84,7 +84,7 @@ def _outline(run: _Run) -> str:
 def _recognise(part: Part, run: _Run) -> _Guess | None:
     skipped = len(part.lineage)
     held = {each.key.split(".", skipped)[-1]: each for inner in part.walk() for each in inner.tensors.values()}
-    shapes = [[_number(size) for size in nodes.value(each).shape] for each in run.inputs]
+    shapes = [[size_hint(size) for size in nodes.value(each).shape] for each in run.inputs]
     if any(each.role != "parameter" for each in held.values()) or any(torch.Size(s).numel() > _LONGEST for s in shapes):
         return None
     torch.manual_seed(0)
@@ -106,23 +106,19 @@ def _recognise(part: Part, run: _Run) -> _Guess | None:
     return None
 
 
-def _number(size: Any) -> Any:
-    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
-
-
 def _evaluate(run: _Run, inputs: list[Tensor], weights: dict[Any, Tensor]) -> Any:
     values: dict[Node, Any] = {node: tensor.clone() for node, tensor in zip(run.inputs, inputs, strict=True)}
 
     def read(node: Node) -> Any:
         if node in values or nodes.is_training_flag(node):
             return values.get(node, False)
-        return weights[held_by(node)] if held_by(node) else _number(nodes.value(node))
+        return weights[held_by(node)] if held_by(node) else size_hint(nodes.value(node))
 
     for node in run.inside:
         args, kwargs = map_arg((node.args, node.kwargs), read)
         if isinstance(node.target, OpOverload):
-            args = tuple(kwargs[each.name] for each in node.target._schema.arguments if not each.kwarg_only)
-            kwargs = {each.name: kwargs[each.name] for each in node.target._schema.arguments if each.kwarg_only}
+            args = tuple(kwargs[each.name] for each in schema_of(node.target).arguments if not each.kwarg_only)
+            kwargs = {each.name: kwargs[each.name] for each in schema_of(node.target).arguments if each.kwarg_only}
         values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     return values[run.output]
 

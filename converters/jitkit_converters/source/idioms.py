@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from jitkit_converters.export import nodes
 from jitkit_converters.export.listing import Listing
+from jitkit_converters.torch_compat import OpOverload, overload_name, schema_of
 
 aten = torch.ops.aten
 _ARITHMETIC = ("add", "sub", "mul", "div")
@@ -37,14 +37,14 @@ def _out_of_place(node: Node) -> None:
         return
     other = node.kwargs["other"]
     widens = isinstance(other, Node) and getattr(nodes.value(other), "dtype", None) != nodes.value(x).dtype
-    if isinstance(node.target, OpOverload) and _is_fresh(x) and not widens:
-        node.target = getattr(getattr(aten, name[:-1]), node.target._overloadname)
+    if isinstance(node.target, OpOverload) and _owns_memory(x) and not widens:
+        node.target = getattr(getattr(aten, name[:-1]), overload_name(node.target))
 
 
-def _is_fresh(node: Node) -> bool:
+def _owns_memory(node: Node) -> bool:
     if not isinstance(node.target, OpOverload) or "dropout" in nodes.operator_name(node):
         return False
-    return all(result.alias_info is None for result in node.target._schema.returns)
+    return all(result.alias_info is None for result in schema_of(node.target).returns)
 
 
 def _linear(node: Node) -> None:
@@ -95,7 +95,7 @@ def _without_copy_of_constant(node: Node, constants: dict[str, Tensor]) -> None:
 
 def _is_only_read(node: Node) -> bool:
     return all(
-        _is_fresh(user) or (nodes.operator_name(user) == "detach" and _is_only_read(user)) for user in node.users
+        _owns_memory(user) or (nodes.operator_name(user) == "detach" and _is_only_read(user)) for user in node.users
     )
 
 

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 
 from jitkit_converters.export import nodes
 from jitkit_converters.source.tree import Part, held_by, scope_of
+from jitkit_converters.torch_compat import size_expr
 
 _SIZE = torch.ops.aten.sym_size.int
 
@@ -107,15 +108,15 @@ class _Sizes:
         return isinstance(nodes.value(node), SymInt) and (node.target is _SIZE or is_arithmetic)
 
     def _local(self, size: Node, user: Node) -> Node:
-        key = (scope_of(user), nodes.conditions(user), nodes.value(size).node.expr)
+        key = (scope_of(user), nodes.conditions(user), size_expr(nodes.value(size)))
         if key not in self._made:
             self._made[key] = self._make(size, user)
         return self._made[key]
 
     def _make(self, size: Node, user: Node) -> Node:
-        wanted = nodes.value(size).node.expr
+        wanted = size_expr(nodes.value(size))
         lengths = [
-            (tensor, axis, length.node.expr)
+            (tensor, axis, size_expr(length))
             for tensor in self._visible[scope_of(user)]
             if self._position[tensor] < self._position[user]
             for axis, length in enumerate(nodes.value(tensor).shape)

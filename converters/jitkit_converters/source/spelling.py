@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from jitkit_converters.export import nodes
 from jitkit_converters.export.errors import CaptureError
+from jitkit_converters.torch_compat import OpOverload, op_name, schema_of, size_hint
 
 CHOICE, COMPARISON, BITS, SUM, PRODUCT, SIGN, POWER, ATOM = range(8)
 
@@ -124,7 +124,7 @@ class Speller:
 
     def _operator(self, node: Node, op: OpOverload) -> Expression:
         name, values = nodes.operator_name(node), list(node.kwargs.values())
-        given = {each.name: node.kwargs[each.name] for each in op._schema.arguments if _matters(each, node)}
+        given = {each.name: node.kwargs[each.name] for each in schema_of(op).arguments if _matters(each, node)}
         if name in _INFIX and len(given) == 2:
             return self._infix(name, *given.values())
         if name == "rsub" and len(given) == 2:
@@ -186,7 +186,7 @@ class Speller:
         return None
 
     def _public(self, node: Node, op: OpOverload, given: dict[str, Any]) -> str | None:
-        name = {"sym_numel": "numel", "split_with_sizes": "split"}.get(op._opname, op._opname)
+        name = {"sym_numel": "numel", "split_with_sizes": "split"}.get(op_name(op), op_name(op))
         if op.namespace != "aten" or (name.startswith("_") and not name.endswith("__")):
             return None
         space, _, rest = name.partition("_")
@@ -221,7 +221,7 @@ def _matters(argument: torch.Argument, node: Node) -> bool:
 def _arranged(op: OpOverload, given: dict[str, Any], exact: bool) -> tuple[list[Any], dict[str, Any]]:
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
-    for index, argument in enumerate(op._schema.arguments):
+    for index, argument in enumerate(schema_of(op).arguments):
         if argument.name in given:
             item = given[argument.name]
             if (
@@ -262,6 +262,4 @@ def _stand_in(item: Any) -> Any:
         item = False if nodes.is_training_flag(item) else nodes.value(item)
     if isinstance(item, Tensor):
         return torch.empty([_stand_in(size) for size in item.shape], dtype=item.dtype, device="meta")
-    if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return item.node.hint
-    return torch.device("meta") if isinstance(item, torch.device) else item
+    return torch.device("meta") if isinstance(item, torch.device) else size_hint(item)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitkit_converters.errors import UnsupportedError, weights_only
+from jitkit_converters.errors import UnsupportedError, printable, weights_only
 from jitkit_converters.protocol import Finding, Loaded
 from jitkit_converters.torchscript.codegen.building import Builder, is_number
 from jitkit_converters.torchscript.codegen.compilation import Translation, compile_classes, translate
@@ -20,7 +20,7 @@ from jitkit_converters.torchscript.codegen.support import limited_steps
 from jitkit_converters.torchscript.codegen.translation import literal
 from jitkit_converters.torchscript.file import packed
 from jitkit_converters.torchscript.file.contents import RECORD, Contents, read_contents
-from jitkit_converters.torchscript.file.faults import Fault, explained, printable
+from jitkit_converters.torchscript.file.faults import Fault, explained
 from jitkit_converters.torchscript.file.mobile import match_bytecode
 from jitkit_converters.torchscript.file.signature import signature_of, traced_batch_size, traced_inputs
 from jitkit_converters.torchscript.file.stored import StoredObject, StoredTensor, walk
@@ -113,7 +113,7 @@ def _constant_text(index: int, stored: Any, plan: ConstantPlan, storages: dict[s
 def _unknown_classes(contents: Contents) -> Iterator[str]:
     bytecode = {value for value in walk(contents.bytecode) if type(value) is StoredObject}
     for value in contents.objects:
-        if (name := packed.custom_class(value)) and name not in packed.KNOWN and value not in bytecode:
+        if (name := packed.custom_class(value)) and name not in packed.SUPPORTED and value not in bytecode:
             yield name.replace(".", "::")
 
 

@@ -21,6 +21,7 @@ from jitkit_converters.onnx.ops.dtypes import integer_range
 from jitkit_converters.onnx.passes import acceptance, batch_literals, control, fusion, quantized, sizes
 from jitkit_converters.onnx.passes.graph import Graph, Node, Reference
 from jitkit_converters.onnx.passes.plan import Plan, can_update, own_statistics
+from jitkit_converters.torch_compat import BUFFERS, fetch
 
 _MAX_LITERAL = 256
 _PLAIN_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
@@ -113,11 +114,11 @@ class _Writer:
     def _inputs(self, node: Node) -> Iterator[str]:
         operator = node.operator
         for index, value in enumerate(node.inputs):
-            is_known = node.step is control.branch and (value in self._sizes or value in self._constants)
+            is_static = node.step is control.branch and (value in self._sizes or value in self._constants)
             if not value:
                 yield "None"
             elif (
-                is_known or index in node.static or (operator and index in operator.scalars and self._is_number(value))
+                is_static or index in node.static or (operator and index in operator.scalars and self._is_number(value))
             ):
                 yield self._python(value)
             else:
@@ -163,11 +164,11 @@ class _Writer:
             if value in self._constants:
                 stem, source = "constant", self._constant(self._constants[value])
             else:
-                stem, source = "weight", f"{self._global(naming.fetch)}(self, {naming.path(value)!a})"
-            if grid := self._plan.roles.grids.get(value):
-                low, high = integer_range(grid.dtype)
-                limits = f"{self._constant(grid.scale)}, {self._constant(grid.zero_point)}, {low}, {high}"
-                source = f"{self._global(quantized.round_to_grid)}({source}, {limits})"
+                stem, source = "weight", f"{self._global(fetch)}(self, {naming.path(value)!a})"
+            if qparams := self._plan.roles.qparams.get(value):
+                low, high = integer_range(qparams.dtype)
+                limits = f"{self._constant(qparams.scale)}, {self._constant(qparams.zero_point)}, {low}, {high}"
+                source = f"{self._global(quantized.quantize_straight_through)}({source}, {limits})"
             self._fetches.append((f"    {self._new(value, stem)} = {source}", f"the stored tensor {value!r}"))
         return self._variables[value]
 
@@ -176,7 +177,7 @@ class _Writer:
             return f"{self._global(tensor, 'stored')}.to({self._device()})"
         name = f"{naming.CONSTANT}{len(self.buffers)}"
         self.buffers[name] = tensor
-        return f"self._buffers[{name!r}]"
+        return f"self.{BUFFERS}[{name!r}]"
 
     def _device(self) -> str:
         self._needs_device = True

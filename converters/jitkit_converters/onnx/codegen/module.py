@@ -16,6 +16,7 @@ from jitkit_converters.onnx.codegen import naming
 from jitkit_converters.onnx.codegen.lowering import Program
 from jitkit_converters.onnx.passes.plan import HALVES
 from jitkit_converters.protocol import ValueSpec
+from jitkit_converters.torch_compat import own_buffers
 
 # Not `Exception`: torch steers checkpointing and capture with exceptions of its own, which have to pass.
 _FAILURES = (RuntimeError, ValueError, LookupError, TypeError, ArithmeticError, AttributeError, AssertionError)
@@ -45,7 +46,7 @@ def module_for(program: Program, state: Mapping[str, Tensor]) -> nn.Module:
 def install(module: nn.Module, program: Program) -> None:
     """Make `module` run `program`, with its constants where the module's tensors are."""
     device = naming.anchor(module).device
-    for name in [name for name in module._buffers if name.startswith(naming.CONSTANT)]:
+    for name in [name for name in own_buffers(module) if name.startswith(naming.CONSTANT)]:
         delattr(module, name)
     for name, tensor in program.buffers.items():
         module.register_buffer(name, tensor.to(device), persistent=False)

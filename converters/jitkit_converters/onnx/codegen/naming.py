@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jitkit_converters.torch_compat import own_buffers, own_modules, own_parameters
+
 CONSTANT = "_onnx_constant_"
 """How the names of buffers start that are no part of the model's state."""
 
@@ -26,7 +28,7 @@ class Scope(nn.Module):
             super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
-        tensors = {**self._parameters, **self._buffers}
+        tensors = {**own_parameters(self), **own_buffers(self)}
         shown = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(CONSTANT)]
         return "\n".join(f"{name!r}: {list(tensor.shape)}" for name, tensor in shown if tensor is not None)
 
@@ -39,25 +41,15 @@ def path(name: str) -> tuple[str, ...]:
 def put(root: nn.Module, name: str, tensor: Tensor) -> None:
     *parents, leaf = path(name)
     for parent in parents:
-        if parent not in root._modules:
-            root._modules[parent] = Scope()
-        root = root._modules[parent]  # type: ignore[assignment]
+        if parent not in own_modules(root):
+            own_modules(root)[parent] = Scope()
+        root = own_modules(root)[parent]
     if "." in leaf:
         root.register_load_state_dict_post_hook(_accept_dotted_names)
     if isinstance(tensor, nn.Parameter):
-        root._parameters[leaf] = tensor
+        own_parameters(root)[leaf] = tensor
     else:
-        root._buffers[leaf] = tensor
-
-
-def fetch(module: Any, path: tuple[str, ...]) -> Tensor:
-    for parent in path[:-1]:
-        module = module._modules[parent]
-    tensor = module._parameters.get(path[-1])
-    if tensor is None:
-        tensor = module._buffers.get(path[-1])
-    # A parametrization, such as LoRA, turns the name into a property.
-    return getattr(module, path[-1]) if tensor is None else tensor
+        own_buffers(root)[leaf] = tensor
 
 
 def anchor(module: nn.Module) -> Tensor:
@@ -66,5 +58,5 @@ def anchor(module: nn.Module) -> Tensor:
 
 
 def _accept_dotted_names(module: nn.Module, keys: Any) -> None:
-    own = tuple(name for name in (*module._parameters, *module._buffers) if "." in name)
+    own = tuple(name for name in (*own_parameters(module), *own_buffers(module)) if "." in name)
     keys.unexpected_keys[:] = [key for key in keys.unexpected_keys if not key.endswith(own)]

@@ -11,6 +11,7 @@ from torch.fx import Node, map_arg
 
 from jitkit_converters.export import nodes
 from jitkit_converters.export.errors import CaptureError
+from jitkit_converters.torch_compat import ASSERT_ASYNC
 
 aten = torch.ops.aten
 
@@ -18,7 +19,7 @@ aten = torch.ops.aten
 def enforce_checks(program: ExportedProgram) -> None:
     """A graph's first result becomes row 0 of a stack of one, or where a check fails row 1, which runtimes refuse."""
     for module in nodes.graph_modules(program.graph_module):
-        for check in module.graph.find_nodes(op="call_function", target=aten._assert_async.msg):
+        for check in module.graph.find_nodes(op="call_function", target=ASSERT_ASYNC):
             _enforce(check)
         module.recompile()
     outputs = program.graph.output_node().args[0]

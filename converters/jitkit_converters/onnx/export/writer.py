@@ -7,17 +7,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import onnx
 import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common as passes
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 
 from jitkit_converters.export.errors import CaptureError, causes, first_line
 from jitkit_converters.export.names import unused
@@ -28,6 +24,7 @@ from jitkit_converters.onnx.export.checks import enforce_checks
 from jitkit_converters.onnx.export.opsets import EXPORTED, lower
 from jitkit_converters.onnx.export.translations import TRANSLATIONS
 from jitkit_converters.protocol import Finding
+from jitkit_converters.torch_compat import MappingKey, tree_flatten_with_path, type_promotion_without_new_symbols
 
 aten = torch.ops.aten
 _LARGEST_INLINE = 2**31 - 2**26  # Protobuf's limit, less room for the graph.
@@ -39,7 +36,8 @@ def write(capture: Capture, path: Path, metadata: str | None, opset: int | None 
         enforce_checks(capture.program)
         for module in graph_modules(capture.program.graph_module):
             prepare_attention(module)
-        with _dropout_switched_on(capture.program), _numbers_before_branches(capture.program):
+        branches = capture.program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond)
+        with _dropout_switched_on(capture.program), type_promotion_without_new_symbols() if branches else nullcontext():
             model = _translate(capture, max(opset, EXPORTED))
         _tidy_around_weights(model, capture.program.state_dict)
         _switch_off_dropout(model)
@@ -87,25 +85,6 @@ def _dropout_switched_on(program: ExportedProgram) -> Iterator[None]:
         yield
     finally:
         switch(False)
-
-
-@contextmanager
-def _numbers_before_branches(program: ExportedProgram) -> Iterator[None]:
-    """The exporter's pass for dtypes runs each `item()` again, and a later `cond` trips over the new symbol."""
-    if not program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
-        yield
-        return
-    from torch.onnx._internal.exporter import _fx_passes
-
-    promote = _fx_passes.insert_type_promotion_nodes
-
-    def without_new_symbols(module: GraphModule) -> Any:
-        mode = detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
-        with mode.shape_env.ignore_fresh_unbacked_symbols() if mode and mode.shape_env else nullcontext():
-            return promote(module)
-
-    with patch.object(_fx_passes, "insert_type_promotion_nodes", without_new_symbols):
-        yield
 
 
 def _switch_off_dropout(model: ir.Model) -> None:
@@ -200,8 +179,8 @@ def _renamed(size: int | ir.SymbolicDim, axes: dict[str, str]) -> int | str | No
 def _leaf_names(tree: Any, stem: str) -> list[str]:
     """Dict keys and positions, joined; `stem` leads where no key does."""
     names = []
-    for path, leaf in pytree.tree_flatten_with_path(tree)[0]:
-        steps = [str(step.key if isinstance(step, pytree.MappingKey) else getattr(step, "idx", "")) for step in path]
+    for path, leaf in tree_flatten_with_path(tree)[0]:
+        steps = [str(step.key if isinstance(step, MappingKey) else getattr(step, "idx", "")) for step in path]
         if leaf is not None:
-            names.append("_".join(steps if path and isinstance(path[0], pytree.MappingKey) else [stem, *steps]))
+            names.append("_".join(steps if path and isinstance(path[0], MappingKey) else [stem, *steps]))
     return names

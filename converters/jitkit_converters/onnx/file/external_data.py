@@ -15,7 +15,7 @@ from jitkit_converters.onnx.file import protos, tensors
 from jitkit_converters.onnx.file.protos import DamageError
 
 MAX_OVERLAP = 64
-"""How often over the tensors may cover a side file. Layers that share weights point at the same bytes."""
+"""How often over the tensors may cover an external data file. Layers that share weights point at the same bytes."""
 
 _ALIGNMENT = 64
 _PAGE = 2**16  # Runtimes map large tensors into memory, and Windows needs this alignment for that.
@@ -26,7 +26,7 @@ def is_external(slot: protos.Slot) -> bool:
 
 
 def locations(model: ModelProto) -> list[str]:
-    """The side files that a model names."""
+    """The external data files that a model names."""
     external = [slot for slot in protos.tensor_slots(model) if is_external(slot)]
     return list(dict.fromkeys(_entries(slot).get("location", "") for slot in external))
 
@@ -39,7 +39,7 @@ def relocate(model: ModelProto, renamed: dict[str, str]) -> None:
 
 
 def locate(model_path: Path, location: str) -> Path:
-    """The side file that a model names, if it lies in the model's folder."""
+    """The external data file that a model names, if it lies in the model's folder."""
     relative = PurePosixPath(location.replace("\\", "/"))
     outside = JitkitError(
         f"{model_path} names the side file {location!r}, which lies outside the model's folder.\n"
@@ -49,7 +49,7 @@ def locate(model_path: Path, location: str) -> Path:
         raise DamageError("a tensor is stored in a side file that has no name")
     if relative.is_absolute() or PureWindowsPath(location).drive or ".." in Path(os.path.normpath(relative)).parts:
         raise outside
-    # In a Hugging Face cache, the model and its side file are both links into one folder of blobs.
+    # In a Hugging Face cache, the model and its data file are both links into one folder of blobs.
     folders = [model_path.parent.resolve(), model_path.resolve().parent]
     found = next((folder / relative for folder in folders if (folder / relative).is_file()), None)
     if found is None:
@@ -63,7 +63,7 @@ def locate(model_path: Path, location: str) -> Path:
 
 
 class Reader:
-    """Reads the tensors of one model from its side files."""
+    """Reads the tensors of one model from its external data."""
 
     def __init__(self, model_path: Path) -> None:
         self._model_path = model_path
@@ -98,7 +98,7 @@ class Reader:
 
 
 def write(path: Path, contents: Iterable[tuple[TensorProto, Tensor]]) -> None:
-    """Write one side file, and point each proto at its part of it."""
+    """Write one external data file, and point each proto at its part of it."""
     with path.open("wb") as file:
         for proto, tensor in contents:
             data = tensors.to_bytes(tensor, proto.data_type)

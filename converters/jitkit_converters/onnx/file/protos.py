@@ -11,7 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from jitkit_converters.errors import JitkitError
 
 MAX_FILE_BYTES = 2**31 - 1
-"""Protobuf's own limit; larger models keep their weights in side files."""
+"""Protobuf's own limit; larger models keep their weights in external data."""
 
 Slot = TensorProto | AttributeProto
 """Where numbers are stored: a tensor, or an attribute that holds floats."""
@@ -40,7 +40,7 @@ def damaged(path: Path, cause: object) -> JitkitError:
 
 
 def parse(path: Path) -> ModelProto:
-    """The model in a file, with its side files left unread."""
+    """The model in a file, with its external data left unread."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise JitkitError(f"{path} is over 2 GiB, which no ONNX file can be.\nExport it with external data.")

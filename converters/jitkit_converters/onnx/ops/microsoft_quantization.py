@@ -258,14 +258,14 @@ def quantized_embed_layer_normalization(
 class _QuantizedLayer(recurrent.Layer):
     """A recurrent layer that quantizes what it multiplies, the state at every step."""
 
-    grids: tuple[Tensor, Tensor, Tensor, Tensor]
+    qparams: tuple[Tensor, Tensor, Tensor, Tensor]
 
     def project(self, direction: int) -> Tensor:
-        scale, zero = (parameter[direction] for parameter in self.grids[:2])
+        scale, zero = (parameter[direction] for parameter in self.qparams[:2])
         return dynamic_quantize_matmul(self.x, self.w[direction].T, scale, zero, self.w_bias[direction])
 
     def recur(self, direction: int, h: Tensor) -> Tensor:
-        scale, zero = (parameter[direction] for parameter in self.grids[2:])
+        scale, zero = (parameter[direction] for parameter in self.qparams[2:])
         return dynamic_quantize_matmul(h, self.r[direction].T, scale, zero, self.r_bias[direction])
 
 
@@ -294,7 +294,7 @@ def dynamic_quantize_lstm(
     layout: Literal[0] = 0,
 ) -> tuple[Tensor, ...]:
     layer = _QuantizedLayer(x, (w.mT, r.mT, b), sequence_lens, [initial_h, initial_c], direction, layout)
-    layer.grids = (w_scale, w_zero, r_scale, r_zero)
+    layer.qparams = (w_scale, w_zero, r_scale, r_zero)
     names = recurrent.activation_names(activations, ["sigmoid", "tanh", "tanh"], layer.directions)
     chosen = recurrent.activation_functions(names, activation_alpha, activation_beta)
     return recurrent.unrolled_lstm(layer, chosen, peepholes, clip, input_forget)

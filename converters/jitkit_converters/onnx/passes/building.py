@@ -72,7 +72,7 @@ class Builder:
         self._stored_at: dict[int, str] = {}
         self._taken: Counter[str] = Counter()
         self._types = functions.Types()
-        self._side_files = external_data.Reader(path)
+        self._external_data = external_data.Reader(path)
         self._sparse_elements = 0
         self._sizes: dict[int, int] = {}
 
@@ -95,7 +95,7 @@ class Builder:
             self.missing.setdefault(f"tensors of type {tensors.type_name(slot.data_type)}", "")
             return torch.empty(0)
         if isinstance(slot, TensorProto) and external_data.is_external(slot):
-            return self._side_files.load(slot)
+            return self._external_data.load(slot)
         return tensors.decode(slot)
 
     def _graph(

@@ -20,15 +20,15 @@ class Types:
     """The type of each value. Few files need any, so inference runs only when one is asked for."""
 
     def __init__(self) -> None:
-        self._known: dict[str, TypeProto] = {}
+        self._types: dict[str, TypeProto] = {}
         self._waiting: deque[tuple[Node, list[AttributeProto]] | tuple[str, str]] = deque()
 
     def declare(self, name: str, value: ValueInfoProto | None) -> None:
         if value is not None and value.type.WhichOneof("value"):
-            self._known[name] = value.type
+            self._types[name] = value.type
 
     def declare_tensor(self, name: str, data_type: int, shape: Iterable[int]) -> None:
-        self._known[name] = onnx.helper.make_tensor_type_proto(data_type, list(shape))
+        self._types[name] = onnx.helper.make_tensor_type_proto(data_type, list(shape))
 
     def note(self, node: Node, attributes: Iterable[AttributeProto]) -> None:
         self._waiting.append((node, list(attributes)))
@@ -42,17 +42,17 @@ class Types:
             match self._waiting.popleft():
                 case (Node() as node, list() as attributes):
                     self._infer(node, attributes)
-                case (str() as value, str() as other) if other in self._known:
-                    element = self._known[other].tensor_type.elem_type
-                    like = onnx.helper.make_tensor_type_proto(element, None) if element else self._known[other]
-                    self._known.setdefault(value, like)
-        return self._known.get(name)
+                case (str() as value, str() as other) if other in self._types:
+                    element = self._types[other].tensor_type.elem_type
+                    like = onnx.helper.make_tensor_type_proto(element, None) if element else self._types[other]
+                    self._types.setdefault(value, like)
+        return self._types.get(name)
 
     def _infer(self, node: Node, attributes: list[AttributeProto]) -> None:
         schema = schema_of(node.domain, node.op_type, node.opset)
-        if schema is None or not all(name in self._known for name in node.inputs if name):
+        if schema is None or not all(name in self._types for name in node.inputs if name):
             return
-        inputs = {name: self._known[name] for name in node.inputs if name}
+        inputs = {name: self._types[name] for name in node.inputs if name}
         imports = [onnx.helper.make_opsetid(node.domain, node.opset)]
         try:
             inferred = onnx.shape_inference.infer_node_outputs(
@@ -62,7 +62,7 @@ class Types:
             return
         for name, declared in inferred.items():
             if declared.WhichOneof("value"):
-                self._known.setdefault(name, declared)
+                self._types.setdefault(name, declared)
 
 
 def specified_body(node: Node, attributes: list[AttributeProto], types: Types) -> FunctionProto | None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from jitkit_converters.onnx.ops.arithmetic import add
 from jitkit_converters.onnx.ops.linear import matmul
 from jitkit_converters.onnx.passes.graph import Graph, Node
+from jitkit_converters.torch_compat import functorch_is_active
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ def softmax_or_zeros(x: Tensor, *, axis: int) -> Tensor:
 def attend(query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None = None, *, scale: float) -> Tensor:
     """`keys` is transposed, as the first product takes it. A query that may see no key gives zeros."""
     # vmap has no rule for the fused kernel, which also broadcasts less than the products do.
-    if _fits_kernel(query, keys, value, mask) and not torch._C._are_functorch_transforms_active():
+    if _fits_kernel(query, keys, value, mask) and not functorch_is_active():
         return F.scaled_dot_product_attention(query, keys.mT, value, mask, scale=scale)
     scores = query @ keys * scale
     return (scores.softmax(-1) if mask is None else softmax_or_zeros(scores + mask, axis=-1)) @ value

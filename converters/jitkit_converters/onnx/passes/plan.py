@@ -42,7 +42,7 @@ def plan_for(
     unsavable = {name for name, item in stored.items() if item.slot is None}
     roles = replace(roles, weights=roles.weights - unsavable, statistics=roles.statistics - unsavable)
     tensors |= {name: tensors[alias.source].clone() for name, alias in reversed(list(roles.aliases.items()))}
-    tensors |= {name: grid.to_floats(tensors[name]) for name, grid in roles.grids.items()}
+    tensors |= {name: each.to_floats(tensors[name]) for name, each in roles.qparams.items()}
     graph = graph.rewrite(lambda node: [] if node.outputs and node.outputs[0] in roles.aliases else [node])
     widened = any(tensors[name].dtype in HALVES for name in roles.weights)
     widened = widened and not any(node.op_type == "BitCast" for node in graph.walk())
@@ -93,11 +93,11 @@ def _findings(plan: Plan) -> Iterator[Finding]:
         )
     if roles.shared:
         yield Finding("shared_weights", f"Several nodes read {_some(roles.shared)}. Each stays one parameter.")
-    if roles.grids:
+    if roles.qparams:
         yield Finding(
             "quantized_weights",
-            f"{_some(roles.grids)} are quantized. They train as floats through the rounding and are saved as integers "
-            "with the same scales, so a step smaller than a scale changes nothing by itself.",
+            f"{_some(roles.qparams)} are quantized. They train as floats through the rounding and are saved as "
+            "integers with the same scales, so a step smaller than a scale changes nothing by itself.",
         )
     if packed := [*roles.packed, *(node.inputs[1] for node in nodes if node.op_type == "MatMulNBits")]:
         yield Finding(

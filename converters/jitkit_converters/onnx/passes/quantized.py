@@ -1,4 +1,4 @@
-"""Training a quantized file: its integer weights become floats, which are rounded again on every call.
+"""Training a quantized file: its integer weights become floats, which are fake-quantized on every call.
 
 Between the nodes, whole numbers travel as floats wherever every reader takes them so, because only a float
 can carry a gradient.
@@ -64,8 +64,8 @@ def rounds(node: Node) -> bool:
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The values that a quantized weight can take. Both tensors broadcast against it."""
+class QuantParams:
+    """How a weight is quantized. Both tensors broadcast against it."""
 
     scale: Tensor
     zero_point: Tensor
@@ -80,7 +80,7 @@ class Grid:
         return dtypes.narrow(whole.clamp(*dtypes.integer_range(self.dtype)).long(), self.dtype)
 
 
-def round_to_grid(weight: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int) -> Tensor:
+def quantize_straight_through(weight: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int) -> Tensor:
     """The integers that would be saved, as floats. The gradient passes as if nothing were rounded or clipped."""
     exact = weight / scale
     return (exact.detach().round() + zero_point).clamp(low, high) + (exact - exact.detach())
@@ -134,14 +134,14 @@ def _ignores_type(node: Node) -> bool:
     return node.op_type in ("Shape", "Size") or (node.op_type == "Cast" and node.attributes["to"] in _FLOATS)
 
 
-class Grids:
-    """Finds the grid of each quantized weight."""
+class QuantParamsFinder:
+    """Finds the scale and zero point of each quantized weight."""
 
     def __init__(self, graph: Graph, tensors: Mapping[str, Tensor]) -> None:
         self._consumers, self._producers, self._tensors = graph.consumers(), graph.producers(), tensors
 
-    def of(self, name: str) -> Grid:
-        """Any grid gives the file's own results; the true one makes the parameter the weight that it stands for."""
+    def of(self, name: str) -> QuantParams:
+        """Any scale gives the file's own results; the true one makes the parameter the weight that it stands for."""
         stored, value = self._tensors[name], name
         while (node := self._reader(value)) and node.op_type in _KEEPS_VALUES and node.outputs:
             value = node.outputs[0]
@@ -159,7 +159,9 @@ class Grids:
             axis = next((index - factor.ndim for index, size in enumerate(factor.shape) if size > 1), 0)
         if value != name:  # The axes have moved on the way.
             scale, zero_point = scale.mean(), zero_point.mean()
-        return Grid(_along(scale, stored, axis, block), _along(zero_point, stored, axis, block).round(), stored.dtype)
+        return QuantParams(
+            _along(scale, stored, axis, block), _along(zero_point, stored, axis, block).round(), stored.dtype
+        )
 
     def _reader(self, value: str) -> Node | None:
         return next((node for node in self._consumers[value] if node.op_type not in ("Shape", "Size")), None)

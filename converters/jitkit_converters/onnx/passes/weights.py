@@ -59,7 +59,7 @@ class Roles:
     weights: frozenset[str]
     statistics: frozenset[str]
     aliases: Mapping[str, Alias]
-    grids: Mapping[str, quantized.Grid]
+    qparams: Mapping[str, quantized.QuantParams]
     shared: tuple[str, ...]
     """Weights that several nodes read."""
     packed: tuple[str, ...]
@@ -72,8 +72,8 @@ def roles_of(graph: Graph, tensors: Mapping[str, Tensor], takes_images: bool) ->
     candidates = {**tensors, **{name: tensors[alias.source] for name, alias in aliases.items()}}
     is_quantized = any(quantized.operands(node) for node in graph.walk())
     carried = quantized.carried(graph)
-    finder = quantized.Grids(graph, tensors)
-    weights, statistics, grids, packed = [], [], {}, []
+    finder = quantized.QuantParamsFinder(graph, tensors)
+    weights, statistics, qparams, packed = [], [], {}, []
     for name, tensor in candidates.items():
         if uses[name] == Use.STATISTIC and _is_float(tensor) and analysis.readers[name] == 1:
             statistics.append(name)
@@ -86,14 +86,14 @@ def roles_of(graph: Graph, tensors: Mapping[str, Tensor], takes_images: bool) ->
             and name in carried
             and (is_quantized or tensor.itemsize == 1)
         ):
-            grid = finder.of(name)
-            if _is_weight(name, grid.to_floats(tensor), uses[name]):
+            found = finder.of(name)
+            if _is_weight(name, found.to_floats(tensor), uses[name]):
                 weights.append(name)
-                grids[name] = grid
+                qparams[name] = found
         elif uses[name] & (Use.WEIGHT | Use.LOOKED_UP) and tensor.itemsize == 1 and tensor.dtype != torch.bool:
             packed.append(name)
     shared = tuple(name for name in weights if analysis.readers[name] > 1)
-    return Roles(frozenset(weights), frozenset(statistics), aliases, grids, shared, tuple(packed))
+    return Roles(frozenset(weights), frozenset(statistics), aliases, qparams, shared, tuple(packed))
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
-from onnx import AttributeProto, ModelProto
-from torch import Tensor, nn
+from onnx import ModelProto
+from torch import Tensor
 
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.onnx.codegen import naming
-from jitkit_converters.onnx.codegen.lowering import Program
-from jitkit_converters.onnx.codegen.module import install
 from jitkit_converters.onnx.file import protos
 from jitkit_converters.onnx.file.signature import signature_of
 from jitkit_converters.onnx.ops import dtypes
@@ -21,49 +17,23 @@ from jitkit_converters.onnx.passes import quantized
 from jitkit_converters.onnx.passes.graph import Node
 from jitkit_converters.onnx.passes.plan import Plan
 
-if TYPE_CHECKING:
-    from jitkit_converters.onnx.writeback.source_file import OnnxSourceFile
-
 
 def resize(
-    source_file: OnnxSourceFile, module: nn.Module, tensors: Mapping[str, Tensor], old: int, new: int
-) -> OnnxSourceFile:
-    plan, model = source_file.program.plan, ModelProto.FromString(source_file.skeleton)
-    slots = protos.slots(model)
-    for name in tensors:
-        if name not in source_file.places:
-            raise _refusal(f"it has no tensor {name!r}")
-        if old != new and name in source_file.slots and isinstance(slots[source_file.slots[name]], AttributeProto):
-            raise _refusal(f"{name!r} is an attribute of its node, which also lists the classes")
+    plan: Plan, model: ModelProto, tensors: Mapping[str, Tensor], old: int, new: int
+) -> tuple[Plan, dict[tuple[int, int], Tensor]]:
+    """The new plan, and the constants that change with it. The shapes that `model` declares change in place."""
     affected = plan.graph.varying(tensors)
     resizer = _Resizer(plan, affected, old, new)
     graph = plan.graph.rewrite(resizer.node) if old != new else plan.graph
     _resize_declarations(model, affected, tensors, old, new)
-    grids = {
-        name: replace(grid, scale=resizer.channels(grid.scale), zero_point=resizer.channels(grid.zero_point))
-        for name, grid in plan.roles.grids.items()
+    qparams = {
+        name: replace(each, scale=resizer.channels(each.scale), zero_point=resizer.channels(each.zero_point))
+        for name, each in plan.roles.qparams.items()
         if name in tensors
     }
-    roles = replace(plan.roles, grids={**plan.roles.grids, **grids})
+    roles = replace(plan.roles, qparams={**plan.roles.qparams, **qparams})
     plan = replace(plan, graph=graph, signature=signature_of(model.graph), constants=resizer.constants, roles=roles)
-    program = Program(plan)
-    for name, tensor in tensors.items():
-        before = naming.fetch(module, naming.path(name))
-        value = tensor.detach().to(before, copy=True)
-        naming.put(module, name, nn.Parameter(value) if name in roles.weights else value)
-    install(module, program)
-    replaced = {source_file.slots.get(name) for name in tensors}
-    return replace(
-        source_file,
-        skeleton=model.SerializeToString(),
-        program=program,
-        places={
-            **source_file.places,
-            **{n: replace(source_file.places[n], shape=tuple(t.shape)) for n, t in tensors.items()},
-        },
-        kept={slot: tensor for slot, tensor in source_file.kept.items() if slot not in replaced},
-        new_inputs={**source_file.new_inputs, **resizer.new_inputs},
-    )
+    return plan, resizer.new_inputs
 
 
 class _Resizer:
@@ -83,7 +53,7 @@ class _Resizer:
     def node(self, node: Node) -> list[Node]:
         for index, value in list(self._changes(node)):
             if node.site is None:
-                raise _refusal(f"{node.label} repeats the number of outputs inside a function")
+                raise refusal(f"{node.label} repeats the number of outputs inside a function")
             self.new_inputs[node.site, index] = value
             if index < len(node.inputs):
                 name = f"{node.outputs[0]}\0head{index}"
@@ -97,7 +67,7 @@ class _Resizer:
         if values.numel() == 1 or self._old == self._new or self._old not in values.shape:
             return values
         if values.numel() != self._old:
-            raise _refusal("its last layer is quantized in blocks")
+            raise refusal("its last layer is quantized in blocks")
         shape = [self._new if size == self._old else 1 for size in values.shape]
         return dtypes.narrow(dtypes.widen(values).max().expand(shape).contiguous(), values.dtype)
 
@@ -143,5 +113,5 @@ def _with_last_replaced(sizes: list[int], old: int, new: int) -> list[int]:
     return [new if index == chosen else size for index, size in enumerate(sizes)]
 
 
-def _refusal(cause: str) -> JitkitError:
+def refusal(cause: str) -> JitkitError:
     return JitkitError(f"This ONNX model cannot be given a new head: {cause}.\nConvert it to .pt2, and tune that.")

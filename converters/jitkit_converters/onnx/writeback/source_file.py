@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from onnx import ModelProto, TensorProto
+from onnx import AttributeProto, ModelProto, TensorProto
 from torch import Tensor, nn
 
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.onnx.codegen import naming
 from jitkit_converters.onnx.codegen.lowering import Program
+from jitkit_converters.onnx.codegen.module import install
 from jitkit_converters.onnx.file import external_data, protos, tensors
 from jitkit_converters.onnx.file.protos import Site
 from jitkit_converters.onnx.ops.dtypes import DTYPES
 from jitkit_converters.onnx.writeback import edits, head
 from jitkit_converters.protocol import Finding, Loaded
+from jitkit_converters.torch_compat import fetch
 
 METADATA_KEY = "jitkit"
 _INLINE_LIMIT = protos.MAX_FILE_BYTES - 2**24
@@ -80,7 +82,25 @@ class OnnxSourceFile:
         return findings
 
     def resize_head(self, module: nn.Module, tensors: Mapping[str, Tensor], old: int, new: int) -> Loaded:
-        return head.resize(self, module, tensors, old, new).loaded(module)
+        model = ModelProto.FromString(self.skeleton)
+        slots = protos.slots(model)
+        for name in tensors:
+            if name not in self.places:
+                raise head.refusal(f"it has no tensor {name!r}")
+            if old != new and name in self.slots and isinstance(slots[self.slots[name]], AttributeProto):
+                raise head.refusal(f"{name!r} is an attribute of its node, which also lists the classes")
+        plan, changed = head.resize(self.program.plan, model, tensors, old, new)
+        program, places = Program(plan), dict(self.places)
+        for name, tensor in tensors.items():
+            value = tensor.detach().to(fetch(module, naming.path(name)), copy=True)
+            naming.put(module, name, nn.Parameter(value) if name in plan.roles.weights else value)
+            places[name] = replace(places[name], shape=tuple(tensor.shape))
+        install(module, program)
+        replaced = {self.slots.get(name) for name in tensors}
+        kept = {slot: tensor for slot, tensor in self.kept.items() if slot not in replaced}
+        skeleton, inputs = model.SerializeToString(), {**self.new_inputs, **changed}
+        resized = replace(self, skeleton=skeleton, program=program, places=places, kept=kept, new_inputs=inputs)
+        return resized.loaded(module)
 
     def code(self, module: nn.Module) -> str:
         return self.program.source
@@ -92,17 +112,17 @@ class OnnxSourceFile:
         """One of the module's tensors, in the type that the file has for it."""
         place = self.places[name]
         try:
-            value = naming.fetch(module, naming.path(name)).detach().cpu()
+            value = fetch(module, naming.path(name)).detach().cpu()
         except (KeyError, AttributeError) as error:
             raise _no_longer_fits(f"it has no tensor {name!r}") from error
         if value.shape != place.shape:
             raise _no_longer_fits(f"{name!r} has the shape {list(value.shape)}, and the file {list(place.shape)}")
-        if grid := self.program.plan.roles.grids.get(name):
+        if qparams := self.program.plan.roles.qparams.get(name):
             if not value.isfinite().all():
                 raise _out_of_range(name, place)
-            stored, before = grid.to_stored(value), self.kept.get(self.slots[name])
+            stored, before = qparams.to_stored(value), self.kept.get(self.slots[name])
             # float32 cannot hold every int32, so what has not moved keeps its bits.
-            return stored if before is None else torch.where(grid.to_floats(before) == value, before, stored)
+            return stored if before is None else torch.where(qparams.to_floats(before) == value, before, stored)
         stored = value.to(DTYPES[place.data_type])
         if stored.dtype != value.dtype and (stored.isinf() & value.isfinite()).any():
             raise _out_of_range(name, place)

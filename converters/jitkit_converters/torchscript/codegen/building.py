@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jitkit_converters.torch_compat import own_buffers, own_modules, own_parameters
 from jitkit_converters.torchscript.codegen.objects import ScriptModule, as_parameter, assign, call, python_name
 from jitkit_converters.torchscript.file import packed
 from jitkit_converters.torchscript.file.contents import Contents
@@ -101,10 +102,10 @@ class Builder:
 
     def _empty_module(self, source: Class) -> ScriptModule:
         module: ScriptModule = self.classes[source.qualname](self.dtype)
-        module._parameters.update(dict.fromkeys(map(python_name, source.parameters)))
+        own_parameters(module).update(dict.fromkeys(map(python_name, source.parameters)))
         others = {*source.parameters, "training"}
         buffers = [name for name in source.buffers if name not in others]
-        module._buffers.update(dict.fromkeys(map(python_name, buffers)))
+        own_buffers(module).update(dict.fromkeys(map(python_name, buffers)))
         for index in sorted(self.plan.users[source.qualname]):
             self._give_constant(module, index)
         return module
@@ -115,11 +116,11 @@ class Builder:
             if not is_number(stored):
                 module._jitkit_constants[index] = self.value(stored, module)
         elif len(name) == 1:
-            module._modules[name[0]] = self.value(stored)
+            own_modules(module)[name[0]] = self.value(stored)
         else:
-            layer = module._modules.get(name[0]) or Layer().eval()
+            layer = own_modules(module).get(name[0]) or Layer().eval()
             layer.register_parameter(name[1], self.value(stored))
-            module._modules[name[0]] = layer
+            own_modules(module)[name[0]] = layer
 
     def _fill(self, live: Any, source: Class, state: Any, owner: ScriptModule) -> None:
         if type(state) is not dict or state.keys() != source.attributes.keys():
@@ -135,7 +136,7 @@ class Builder:
 
 
 def _keep_parameter_lists_by_name(module: ScriptModule) -> None:
-    names = {id(parameter): name for name, parameter in module._parameters.items() if parameter is not None}
+    names = {id(parameter): name for name, parameter in own_parameters(module).items() if parameter is not None}
     for field in module._plain_fields() if names else ():
         value = vars(module)[field]
         if type(value) is list and value and all(id(item) in names for item in value):

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from jitkit_converters.torch_compat import BUFFERS, MovingModule, has_hooks, own_buffers, own_modules, own_parameters
 from jitkit_converters.torchscript.ops.dtypes import CODES, DTYPES
 
 PREFIX = "_jitkit"
@@ -41,7 +42,7 @@ class ScriptObject:
         return call(self, "__lt__", other)
 
 
-class ScriptModule(nn.Module):
+class ScriptModule(MovingModule):
     """A stored module. Its constants and plain tensor attributes follow `.to()` as its buffers do."""
 
     _jitkit_name: ClassVar[str]
@@ -75,7 +76,7 @@ class ScriptModule(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # State that a call left behind is part of an autograd graph, which cannot be copied.
         state: dict[str, Any] = super().__getstate__()
-        state["_buffers"] = _mapped(state["_buffers"], _detached)
+        state[BUFFERS] = _mapped(state[BUFFERS], _detached)
         return {**state, **{name: _mapped(state[name], _detached) for name in self._plain_fields()}}
 
     def _jitkit_output_size(self, stored: int) -> int:
@@ -84,8 +85,7 @@ class ScriptModule(nn.Module):
     def _plain_fields(self) -> list[str]:
         return [name for name in self._jitkit_fields.values() if name in self.__dict__]
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+    def _jitkit_move(self, fn: Callable[[Tensor], Tensor]) -> None:
         probe = fn(torch.empty(0, dtype=DTYPES[self._jitkit_dtype], device=self._jitkit_device))
         self._jitkit_device, self._jitkit_dtype = probe.device, CODES[probe.dtype]
 
@@ -96,37 +96,36 @@ class ScriptModule(nn.Module):
 
         for name in (*self._plain_fields(), "_jitkit_constants"):
             self.__dict__[name] = _mapped(self.__dict__[name], moved)
-        return self
 
 
 class ScriptList(ScriptModule):
     """A stored `Sequential` or `ModuleList`."""
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(own_modules(self))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._modules.values())
+        return iter(own_modules(self).values())
 
     def __getitem__(self, index: int | slice) -> Any:
         picked = list(self)[index]
         return nn.Sequential(*picked) if isinstance(index, slice) else picked
 
     def __setitem__(self, index: int, module: nn.Module) -> None:
-        setattr(self, list(self._modules)[index], module)
+        setattr(self, list(own_modules(self))[index], module)
 
 
 class ScriptDict(ScriptModule):
     """A stored `ModuleDict`."""
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(own_modules(self))
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name, own in self._jitkit_fields.items() if own in self._modules)
+        return (name for name, own in self._jitkit_fields.items() if own in own_modules(self))
 
     def __getitem__(self, key: str) -> Any:
-        return self._modules[self._jitkit_fields[key]]
+        return own_modules(self)[self._jitkit_fields[key]]
 
     def __setitem__(self, key: str, module: nn.Module) -> None:
         setattr(self, self._jitkit_fields[key], module)
@@ -172,13 +171,13 @@ def assign(holder: Any, name: str, value: Any) -> None:
         vars(holder)[own] = value
     elif isinstance(value, nn.Module):
         # Before torch 1.6 packed weights were declared as tensors.
-        for registry in (vars(holder), holder._parameters, holder._buffers):
+        for registry in (vars(holder), own_parameters(holder), own_buffers(holder)):
             registry.pop(own, None)
-        holder._modules[own] = value
-    elif own in holder._parameters:
-        holder._parameters[own] = value if value is None else as_parameter(value)
-    elif own in holder._buffers:
-        holder._buffers[own] = value
+        own_modules(holder)[own] = value
+    elif own in own_parameters(holder):
+        own_parameters(holder)[own] = value if value is None else as_parameter(value)
+    elif own in own_buffers(holder):
+        own_buffers(holder)[own] = value
     else:
         vars(holder)[own] = value
 
@@ -197,7 +196,7 @@ def call(holder: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if repeat and not isinstance(holder, ScriptModule):
             return holder(*args, **kwargs)
         raise AttributeError(f"{type(holder).__name__} has no stored method {name!r}")
-    if not (repeat and (holder._forward_hooks or holder._forward_pre_hooks or holder._backward_hooks)):
+    if not (repeat and has_hooks(holder)):
         return getattr(holder, own)(*args, **kwargs)
     vars(holder)["forward"] = getattr(holder, own)
     try:

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 
 from jitkit_converters.export import nodes
 from jitkit_converters.export.errors import CaptureError
+from jitkit_converters.torch_compat import OpOverload, op_name, schema_of
 from jitkit_converters.torchscript.export import syntax
 from jitkit_converters.torchscript.export.substitutes import SUBSTITUTES, Step
 
@@ -131,7 +131,7 @@ class _Forward:
         return f"int({call})" if node.target is operator.pow and isinstance(nodes.value(node), torch.SymInt) else call
 
     def _operator(self, node: Node, op: OpOverload) -> str:
-        arguments = op._schema.arguments
+        arguments = schema_of(op).arguments
         texts = {each.name: self._argument(node.kwargs[each.name], str(each.type)) for each in arguments}
         if substitute := SUBSTITUTES.get(nodes.operator_name(node)):
             return substitute(Step(node, texts, self._assign))
@@ -143,7 +143,7 @@ class _Forward:
         parts = [texts[each.name] for each in arguments[:count]]
         parts += [f"{each.name}={texts[each.name]}" for each in given if each.kwarg_only]
         space = "torch" if op.namespace == "aten" else f"ops.{op.namespace}"
-        return f"{space}.{op._opname}({', '.join(parts)})"
+        return f"{space}.{op_name(op)}({', '.join(parts)})"
 
     def _argument(self, item: Any, kind: str) -> str:
         if isinstance(item, torch.device):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, printable
 
 # Stored values have whatever type and shape the file gives them, so these stand for "not what torch writes".
 MALFORMED = (
@@ -41,13 +41,6 @@ class OverLimit(Fault):
 class NotAllowed(Fault):
     verdict = "holds something that no TorchScript archive needs"
     advice = "None of it was run. Check where the file came from."
-
-
-def printable(text: object, longest: int = 200) -> str:
-    """Text from a file, made fit for a message: short, and without control characters."""
-    shown = str(text)
-    shown = shown if len(shown) <= longest else shown[:longest] + "..."
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in shown)
 
 
 @contextmanager

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from jitkit_converters.torchscript.file.faults import Fault
 from jitkit_converters.torchscript.file.stored import StoredObject, StoredTensor, untagged
-from jitkit_converters.torchscript.ops.fake_quantization import CODES, Grid, Packed, PackedCell, on_grid
+from jitkit_converters.torchscript.ops.fake_quantization import CODES, Packed, PackedCell, QuantParams, with_qparams
 
 CUSTOM_CLASSES = "__torch__.torch.classes."
 LINEAR, EMBEDDING = "quantized.LinearPackedParamsBase", "quantized.EmbeddingPackedParamsBase"
 CONVOLUTIONS = ("quantized.Conv2dPackedParamsBase", "quantized.Conv3dPackedParamsBase")
 CELL = "rnn.CellParamsBase"
-KNOWN = (LINEAR, EMBEDDING, *CONVOLUTIONS, CELL)
+SUPPORTED = (LINEAR, EMBEDDING, *CONVOLUTIONS, CELL)
 
 
 def custom_class(stored: StoredObject) -> str | None:
@@ -30,15 +30,15 @@ def dequantized(levels: Tensor, quantizer: tuple[Any, ...]) -> Tensor:
     if axis:
         shape = [-1 if each == axis[0] else 1 for each in range(levels.dim())]
         scale, zero_point = scale.reshape(shape), zero_point.reshape(shape)
-    grid = Grid(scale, zero_point, CODES[levels.dtype])
-    values = grid.values(levels.float())
+    qparams = QuantParams(scale, zero_point, CODES[levels.dtype])
+    values = qparams.values(levels.float())
     if values.shape != levels.shape:
         raise Fault("a quantized tensor has other channels than its scales")
-    return on_grid(values, grid)
+    return with_qparams(values, qparams)
 
 
 def restore(kind: str, state: Any) -> nn.Module:
-    """The weights in the state of a class of `KNOWN`."""
+    """The weights in the state of a class of `SUPPORTED`."""
     if kind == LINEAR:
         return Packed(state[0], state[1])
     if kind == EMBEDDING:

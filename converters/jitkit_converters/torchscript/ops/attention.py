@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jitkit_converters.torch_compat import ENCODER_LAYER
 from jitkit_converters.torchscript.ops.registry import builtin
 
 KEY_PADDING = 1
@@ -42,7 +43,7 @@ def attention(
 @builtin("_transformer_encoder_layer_fwd")
 def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     if x.is_nested:
-        return torch.ops.aten._transformer_encoder_layer_fwd.default(x, width, heads, *rest)
+        return ENCODER_LAYER(x, width, heads, *rest)
     use_gelu, norm_first, eps = rest[4:7]
     mask, mask_type = (*rest[15:], None, None)[:2]
 

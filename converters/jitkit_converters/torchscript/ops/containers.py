@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitkit_converters.torchscript.file.faults import printable
+from jitkit_converters.errors import printable
 from jitkit_converters.torchscript.ops.numbers import Number, as_tensor
 from jitkit_converters.torchscript.ops.registry import Implementation, builtin, builtins
 

@@ -1,4 +1,4 @@
-"""Quantized tensors as floats that lie on a grid, so that gradients pass straight through the rounding."""
+"""Fake quantization: quantized tensors as rounded floats, with a straight-through gradient."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ QUINT8 = 13
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     """The values `(level - zero_point) * scale`. Both are numbers, or tensors that broadcast over the values."""
 
     scale: Any
@@ -32,17 +32,17 @@ class Grid:
     def values(self, levels: Tensor) -> Tensor:
         return (levels - self.zero_point) * self.scale
 
-    def snap(self, x: Tensor) -> Tensor:
-        """`x` rounded to the grid. The gradient is that of clamping to its range."""
+    def fake_quantize(self, x: Tensor) -> Tensor:
+        """The gradient is that of clamping to the range."""
         exact = self.values(self.levels(x.detach()))
         if x.requires_grad:
             low, high = ((end - self.zero_point) * self.scale for end in RANGES[self.code])
             inside = (x >= low - self.scale) & (x <= high + self.scale)
             exact = exact + torch.where(inside, x - x.detach(), 0)
-        return on_grid(exact, self)
+        return with_qparams(exact, self)
 
-    def covering(self, weight: Tensor) -> Grid:
-        """This grid, with steps made just so much wider that it holds weights which training has moved."""
+    def covering(self, weight: Tensor) -> QuantParams:
+        """These, with the scale made just so much larger that the range holds weights which training has moved."""
         low, high = RANGES[self.code]
         room = torch.where(weight > 0, high - self.zero_point, self.zero_point - low)
         needed = weight.detach().abs() / (room + 0.5).clamp(min=1)
@@ -51,13 +51,13 @@ class Grid:
         return replace(self, scale=torch.maximum(self.scale, needed))
 
 
-def on_grid(x: Tensor, grid: Grid | None) -> Tensor:
-    x.__dict__["grid"] = grid
+def with_qparams(x: Tensor, qparams: QuantParams | None) -> Tensor:
+    x.__dict__["qparams"] = qparams
     return x
 
 
-def grid_of(x: Any) -> Grid | None:
-    return x.__dict__.get("grid") if isinstance(x, Tensor) else None
+def qparams_of(x: Any) -> QuantParams | None:
+    return x.__dict__.get("qparams") if isinstance(x, Tensor) else None
 
 
 class Packed(nn.Module):
@@ -71,35 +71,35 @@ class Packed(nn.Module):
     """Those that stored code may call."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, settings: tuple[Any, ...] = ()) -> None:
-        """A `weight` that is on no grid is rounded to float16. `settings` are those of a convolution."""
+        """A `weight` that is not quantized is rounded to float16. `settings` are those of a convolution."""
         super().__init__()
-        grid = grid_of(weight)
+        qparams = qparams_of(weight)
         self.weight = nn.Parameter(weight.detach())
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach()))
-        self.register_buffer("scale", grid.scale if grid else None, persistent=False)
-        self.register_buffer("zero_point", grid.zero_point if grid else None, persistent=False)
-        self.code = grid.code if grid else None
+        self.register_buffer("scale", qparams.scale if qparams else None, persistent=False)
+        self.register_buffer("zero_point", qparams.zero_point if qparams else None, persistent=False)
+        self.code = qparams.code if qparams else None
         self.settings = settings
         self.training = False
 
-    def grid(self) -> Grid | None:
+    def qparams(self) -> QuantParams | None:
         if self.code is None or self.scale is None or self.zero_point is None:
             return None
         scale, zero_point = self.scale, self.zero_point
         if scale.dim() and len(scale) not in (1, len(self.weight)):
-            # A new head has other channels, so none of the stored steps belongs to them.
+            # A new head has other channels, so none of the stored scales belongs to them.
             scale = scale.amin(0, keepdim=True).expand(len(self.weight), *scale.shape[1:])
             zero_point = zero_point[:1].expand_as(scale)
-        return Grid(scale, zero_point, self.code).covering(self.weight)
+        return QuantParams(scale, zero_point, self.code).covering(self.weight)
 
     def rounded_weight(self) -> Tensor:
-        grid = self.grid()
-        if grid is not None:
-            return grid.snap(self.weight)
+        qparams = self.qparams()
+        if qparams is not None:
+            return qparams.fake_quantize(self.weight)
         return self.weight + (self.weight.half().to(self.weight.dtype) - self.weight).detach()
 
     def unpacked(self) -> tuple[Tensor, Tensor | None]:
-        return on_grid(self.weight.detach(), self.grid()), self.bias
+        return with_qparams(self.weight.detach(), self.qparams()), self.bias
 
 
 class PackedCell(nn.Module):

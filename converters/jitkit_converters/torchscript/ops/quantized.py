@@ -8,48 +8,59 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.errors import UnsupportedError
-from jitkit_converters.torchscript.ops.fake_quantization import CODES, Grid, Packed, PackedCell, grid_of, on_grid
+from jitkit_converters.torchscript.ops.fake_quantization import (
+    CODES,
+    Packed,
+    PackedCell,
+    QuantParams,
+    qparams_of,
+    with_qparams,
+)
 from jitkit_converters.torchscript.ops.numbers import plain
 from jitkit_converters.torchscript.ops.registry import Implementation, builtin, builtins
 
 ROUNDING = {"avg_pool1d", "avg_pool2d", "avg_pool3d", "mean", "hardtanh", "hardtanh_", "clamp", "cat", "gelu"}
 ROUNDING_PREFIXES = ("adaptive_avg_pool", "upsample_", "__interpolate", "leaky_relu")
-FIXED_GRIDS = {"sigmoid": Grid(1 / 256, 0), "hardsigmoid": Grid(1 / 256, 0), "tanh": Grid(2 / 256, 128)}
+FIXED_QPARAMS = {
+    "sigmoid": QuantParams(1 / 256, 0),
+    "hardsigmoid": QuantParams(1 / 256, 0),
+    "tanh": QuantParams(2 / 256, 128),
+}
 
 
-def keeping_grid(name: str, operator: Implementation) -> Implementation:
+def keeping_qparams(name: str, operator: Implementation) -> Implementation:
     """The ordinary operator `name` for a model in which its input may be quantized; then its output is too."""
     rounds = name in ROUNDING or name.startswith(ROUNDING_PREFIXES)
 
     def run(*args: Any, **options: Any) -> Any:
         result = operator(*args, **options)
-        grid = grid_of(args[0][0] if name in ("cat", "stack") else args[0]) if args else None
-        if grid is None:
+        qparams = qparams_of(args[0][0] if name in ("cat", "stack") else args[0]) if args else None
+        if qparams is None:
             return result
-        if name in FIXED_GRIDS:
-            return FIXED_GRIDS[name].snap(result)
+        if name in FIXED_QPARAMS:
+            return FIXED_QPARAMS[name].fake_quantize(result)
         if rounds:
             # A mean of levels often lies just between two, where float noise must not decide the direction.
-            steps = (result.detach() / grid.scale * 1024).round() / 1024
-            return grid.snap(result + (steps.round() * grid.scale - result).detach())
+            steps = (result.detach() / qparams.scale * 1024).round() / 1024
+            return qparams.fake_quantize(result + (steps.round() * qparams.scale - result).detach())
         for part in result if isinstance(result, list | tuple) else [result]:
             if isinstance(part, Tensor) and part.is_floating_point():
-                on_grid(part, grid)
+                with_qparams(part, qparams)
         return result
 
     return run
 
 
-def _stated_grid(x: Tensor) -> Grid:
-    grid = grid_of(x)
-    if grid is None:
+def _required_qparams(x: Tensor) -> QuantParams:
+    qparams = qparams_of(x)
+    if qparams is None:
         raise RuntimeError("A quantized tensor is expected here, and this one is not")
-    return grid
+    return qparams
 
 
 def _integers(x: Tensor) -> Tensor:
-    grid = _stated_grid(x)
-    return grid.levels(x).to(next(dtype for dtype, code in CODES.items() if code == grid.code))
+    qparams = _required_qparams(x)
+    return qparams.levels(x).to(next(dtype for dtype, code in CODES.items() if code == qparams.code))
 
 
 def _dequantize(x: Any) -> Any:
@@ -57,23 +68,25 @@ def _dequantize(x: Any) -> Any:
 
 
 QUANTIZERS: dict[str, Implementation] = {
-    "quantize_per_tensor": lambda x, scale, zero_point, code: Grid(plain(scale), plain(zero_point), code).snap(x),
+    "quantize_per_tensor": lambda x, scale, zero_point, code: QuantParams(
+        plain(scale), plain(zero_point), code
+    ).fake_quantize(x),
     "dequantize": _dequantize,
-    "q_scale": lambda x: float(_stated_grid(x).scale),
-    "q_zero_point": lambda x: int(_stated_grid(x).zero_point),
+    "q_scale": lambda x: float(_required_qparams(x).scale),
+    "q_zero_point": lambda x: int(_required_qparams(x).zero_point),
     "int_repr": _integers,
 }
-builtins({**QUANTIZERS, "prim::is_quantized": lambda x: grid_of(x) is not None})
+builtins({**QUANTIZERS, "prim::is_quantized": lambda x: qparams_of(x) is not None})
 
 
 def dynamically_rounded(x: Tensor, reduce_range: bool) -> Tensor:
-    """`x` on the grid that spans all of it, so that each sample's result depends a little on the others."""
+    """`x` fake-quantized to its own range, so that each sample's result depends a little on the others."""
     if x.numel() == 0:
         return x
     low, high = x.detach().min().clamp(max=0), x.detach().max().clamp(min=0)
     scale = (high - low) / (127 if reduce_range else 255)
     scale = torch.where(scale > 0, scale, 0.1)
-    return Grid(scale, (-low / scale).round().long()).snap(x)
+    return QuantParams(scale, (-low / scale).round().long()).fake_quantize(x)
 
 
 @builtin("quantized::linear_dynamic", "quantized::linear_dynamic_fp16")
@@ -102,15 +115,15 @@ def _convolve(x: Tensor, packed: Packed, *repeated: Any) -> Tensor:
 
 
 def _static(compute: Implementation, relu: bool = False) -> Implementation:
-    """An operator whose last two arguments give the grid of its output."""
+    """An operator whose last two arguments are the scale and zero point of its output."""
 
     def run(*args: Any) -> Tensor:
-        if len(args) == 2:  # The overloads of `add` and `mul` for a number choose their own grid.
+        if len(args) == 2:  # The overloads of `add` and `mul` for a number choose their own scale.
             x, number = args if isinstance(args[0], Tensor) else args[::-1]
             result = (shift_by if compute is torch.add else scale_by)(x, number)
-            return on_grid(result.relu(), grid_of(result)) if relu else result
+            return with_qparams(result.relu(), qparams_of(result)) if relu else result
         result = compute(*args[:-2])
-        return Grid(args[-2], args[-1]).snap(result.relu() if relu else result)
+        return QuantParams(args[-2], args[-1]).fake_quantize(result.relu() if relu else result)
 
     return run
 
@@ -143,27 +156,29 @@ builtins({f"quantized::{name}": _static(compute) for name, compute in (_WITH_REL
 builtins({f"quantized::{name}_relu": _static(compute, relu=True) for name, compute in _WITH_RELU.items()})
 builtins(
     {
-        "quantized::relu6": lambda x, in_place=False: _stated_grid(x).snap(x.clamp(0, 6)),
-        "quantized::elu": lambda x, scale, zero_point, alpha=1.0: Grid(scale, zero_point).snap(F.elu(x, alpha)),
+        "quantized::relu6": lambda x, in_place=False: _required_qparams(x).fake_quantize(x.clamp(0, 6)),
+        "quantized::elu": lambda x, scale, zero_point, alpha=1.0: QuantParams(scale, zero_point).fake_quantize(
+            F.elu(x, alpha)
+        ),
     }
 )
 
 
 @builtin("quantized::mul_scalar")
 def scale_by(x: Tensor, factor: float) -> Tensor:
-    grid = _stated_grid(x)
-    zero_point = grid.zero_point if factor >= 0 else 255 - grid.zero_point
-    return on_grid(x * factor, Grid(grid.scale * abs(factor) or 1.0, zero_point, grid.code))
+    qparams = _required_qparams(x)
+    zero_point = qparams.zero_point if factor >= 0 else 255 - qparams.zero_point
+    return with_qparams(x * factor, QuantParams(qparams.scale * abs(factor) or 1.0, zero_point, qparams.code))
 
 
 @builtin("quantized::add_scalar")
 def shift_by(x: Tensor, amount: float) -> Tensor:
-    grid = _stated_grid(x)
-    steps = round(amount / grid.scale)
-    zero_point = grid.zero_point - steps
-    # Where the zero point would leave its range, torch widens the steps.
-    scale = grid.scale * max(255 - zero_point, zero_point, 255) / 255
-    return Grid(scale, min(max(zero_point, 0), 255), grid.code).snap(x + steps * grid.scale)
+    qparams = _required_qparams(x)
+    steps = round(amount / qparams.scale)
+    zero_point = qparams.zero_point - steps
+    # Where the zero point would leave its range, torch raises the scale.
+    scale = qparams.scale * max(255 - zero_point, zero_point, 255) / 255
+    return QuantParams(scale, min(max(zero_point, 0), 255), qparams.code).fake_quantize(x + steps * qparams.scale)
 
 
 builtin("quantized::linear_prepack", "quantized::linear_prepack_fp16", "quantized::embedding_bag_prepack")(Packed)

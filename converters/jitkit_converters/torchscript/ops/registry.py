@@ -1,10 +1,9 @@
 """The table of the operators that jitkit implements itself."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
-
-from jitkit_converters.torchscript.file.limits import NEWEST_VERSION
 
 Implementation = Callable[..., Any]
 F = TypeVar("F", bound=Implementation)
@@ -12,7 +11,7 @@ F = TypeVar("F", bound=Implementation)
 _table: dict[str, dict[int, Implementation]] = defaultdict(dict)
 
 
-def builtin(*operators: str, until: int = NEWEST_VERSION) -> Callable[[F], F]:
+def builtin(*operators: str, until: int = sys.maxsize) -> Callable[[F], F]:
     """Implement `operators` for archives up to version `until`. A name without a namespace is one of aten."""
 
     def register(function: F) -> F:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from jitkit_converters.torch_compat import dispatcher_overloads, schema_of
 from jitkit_converters.torchscript.ops import attention, containers, numbers, old, quantized, tensors
 from jitkit_converters.torchscript.ops.registry import Implementation, find_builtin
 
@@ -50,16 +51,16 @@ class Operators:
     def __init__(self, version: int, used: Collection[str]) -> None:
         self._version = version
         self._has_quantized_values = "aten::quantize_per_tensor" in used or "aten::dequantize" in used
-        self._known: dict[Any, str] = {}
+        self._resolved: dict[Any, str] = {}
         self.library = SimpleNamespace()
         """The `lib` of the generated code."""
         self.missing: set[str] = set()
 
     def expression(self, operator: str, call: ast.Call) -> str:
         key = (operator, len(call.args), *(given.arg for given in call.keywords))
-        if key not in self._known:
-            self._known[key] = self._resolve(operator, len(call.args), {given.arg for given in call.keywords})
-        return self._known[key]
+        if key not in self._resolved:
+            self._resolved[key] = self._resolve(operator, len(call.args), {given.arg for given in call.keywords})
+        return self._resolved[key]
 
     def offer(self, name: str, function: Implementation) -> str:
         """The expression for a function that the generated code needs."""
@@ -77,7 +78,7 @@ class Operators:
             return "None"
         function, path = (own, "") if own else self._by_schema(operator, count, keywords)
         if self._has_quantized_values and namespace == "aten" and name not in quantized.QUANTIZERS:
-            return self.offer(name, quantized.keeping_grid(name, function))
+            return self.offer(name, quantized.keeping_qparams(name, function))
         if own or name.startswith("__"):
             return self.offer(name if namespace in ("aten", "prim") else f"{namespace}_{name}", function)
         return PUBLIC[operator] if operator in PUBLIC and "out" not in keywords else path
@@ -86,22 +87,19 @@ class Operators:
         """The one overload that takes such arguments; where there are several, torch picks by type at each call."""
         namespace, _, name = operator.partition("::")
         packet = getattr(getattr(torch.ops, namespace), name)
-        fitting = [each for each, overload in _overloads(operator).items() if _fits(overload._schema, count, keywords)]
+        fitting = [
+            each for each, overload in _overloads(operator).items() if _fits(schema_of(overload), count, keywords)
+        ]
         if len(fitting) == 1 and not keyword.iskeyword(fitting[0]):
             return getattr(packet, fitting[0]), f"ops.{namespace}.{name}.{fitting[0]}"
         return packet, f"ops.{namespace}.{name}"
 
 
 def _overloads(operator: str) -> dict[str, Any]:
-    """Those of torch's dispatcher. The others belong to its TorchScript interpreter."""
     namespace, _, name = operator.partition("::")
     if is_forbidden(operator) or INTERNAL_NAMESPACES.fullmatch(namespace) or not operator.isascii():
         return {}
-    packet = getattr(getattr(torch.ops, namespace), name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return {}
-    names = {each: f"{operator}.{each}".removesuffix(".default") for each in packet.overloads()}
-    return {each: getattr(packet, each) for each, full in names.items() if torch._C._dispatch_has_kernel(full)}
+    return dispatcher_overloads(namespace, name)
 
 
 def _fits(schema: Any, count: int, keywords: set[Any]) -> bool:

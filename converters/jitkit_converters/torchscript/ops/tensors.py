@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jitkit_converters.torch_compat import PACK_PADDED
 from jitkit_converters.torchscript.ops.dtypes import CODES, LAYOUTS, MEMORY_FORMATS, dtype_of
 from jitkit_converters.torchscript.ops.numbers import as_tensor, to_number
 from jitkit_converters.torchscript.ops.registry import Implementation, builtin, builtins
@@ -156,7 +157,7 @@ builtin("__upsample_bilinear")(lambda x, size=None, scale=None: interpolate(x, s
 @builtin("_pack_padded_sequence")
 def pack_padded_sequence(x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     # The lengths must be on the CPU, and the cast that put them there now follows the model's device.
-    return aten._pack_padded_sequence.default(x, lengths.cpu(), batch_first)
+    return PACK_PADDED(x, lengths.cpu(), batch_first)
 
 
 @builtin("Generator")

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from jitkit_converters.errors import printable
 from jitkit_converters.protocol import Finding
-from jitkit_converters.torchscript.file.faults import printable
 from jitkit_converters.torchscript.file.syntax import Class, Function, Program, Use, argument, attribute_of, literal_of
 
 _DROPOUTS = [f"aten::{kind}dropout{end}" for kind in ("", "feature_", "alpha_", "feature_alpha_") for end in ("", "_")]

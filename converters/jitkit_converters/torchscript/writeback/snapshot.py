@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, printable
 from jitkit_converters.torchscript.codegen.objects import ScriptModule, call, python_name
 from jitkit_converters.torchscript.file import packed
 from jitkit_converters.torchscript.file.contents import Contents
-from jitkit_converters.torchscript.file.faults import printable
 from jitkit_converters.torchscript.file.stored import (
     COMPOUNDS,
     Global,
@@ -26,7 +25,7 @@ from jitkit_converters.torchscript.file.stored import (
     untagged,
 )
 from jitkit_converters.torchscript.file.syntax import Class
-from jitkit_converters.torchscript.ops.fake_quantization import grid_of
+from jitkit_converters.torchscript.ops.fake_quantization import qparams_of
 from jitkit_converters.torchscript.ops.numbers import as_tensor
 from jitkit_converters.torchscript.passes.constants import ConstantPlan
 from jitkit_converters.torchscript.writeback.storing import Storing
@@ -52,7 +51,7 @@ class Snapshot:
     def take(self, stored: Any, live: Any, path: str = "") -> Any:
         live = as_tensor(live)
         if type(stored) not in COMPOUNDS:
-            return stored if type(live) is type(stored) and repr(live) == repr(stored) else self._fresh(live, path)
+            return stored if type(live) is type(stored) and repr(live) == repr(stored) else self._new_record(live, path)
         key = (id(stored), id(live))
         if key not in self._done:
             self._done[key] = self._renew(stored, live, path), live
@@ -82,11 +81,13 @@ class Snapshot:
                 items = [self.take(pattern, item, path) for pattern, item in zip(patterns, live, strict=False)]
                 return stored if _same(items, stored) else type(stored)(items)
             case dict() if isinstance(live, dict):
-                items = {self._fresh(key, path): self.take(stored.get(key), item, path) for key, item in live.items()}
+                items = {
+                    self._new_record(key, path): self.take(stored.get(key), item, path) for key, item in live.items()
+                }
                 return stored if [*items] == [*stored] and _same([*items.values()], [*stored.values()]) else items
-        return self._fresh(live, path)
+        return self._new_record(live, path)
 
-    def _fresh(self, live: Any, path: str) -> Any:
+    def _new_record(self, live: Any, path: str) -> Any:
         """A value for which the file has no pattern."""
         live = as_tensor(live)
         if live is None or isinstance(live, int | float | complex | str):
@@ -94,9 +95,9 @@ class Snapshot:
         if isinstance(live, Tensor):
             return self._storing.add("data", live)
         if isinstance(live, list | tuple):
-            return (list if isinstance(live, list) else tuple)(self._fresh(item, path) for item in live)
+            return (list if isinstance(live, list) else tuple)(self._new_record(item, path) for item in live)
         if isinstance(live, dict):
-            return {self._fresh(key, path): self._fresh(item, path) for key, item in live.items()}
+            return {self._new_record(key, path): self._new_record(item, path) for key, item in live.items()}
         if isinstance(live, torch.device):
             return Reduced(Global("torch", "device"), (str(live),))
         if not isinstance(live, nn.Module) and hasattr(live, "_jitkit_name"):
@@ -108,22 +109,22 @@ class Snapshot:
         # Two live tensors for one stored have come untied, and may need a record each.
         record = replace(stored) if stored in self._seen_tensors else stored
         self._seen_tensors.add(stored)
-        grid = grid_of(live)
+        qparams = qparams_of(live)
         if stored.quantizer is None:
             return self._storing.place(record, live)
-        if grid is None:
+        if qparams is None:
             raise misfit("a quantized tensor", "has been replaced by one that is not")
         scheme, scale, zero_point, *axis = stored.quantizer
         if axis and isinstance(scale, StoredTensor):
-            scale = self.take(scale, grid.scale.flatten())
-            zero_point = self.take(zero_point, grid.zero_point.flatten().to(zero_point.storage.dtype))
+            scale = self.take(scale, qparams.scale.flatten())
+            zero_point = self.take(zero_point, qparams.zero_point.flatten().to(zero_point.storage.dtype))
         elif axis:
-            scale, zero_point = grid.scale.flatten().tolist(), grid.zero_point.flatten().tolist()
-        elif torch.tensor(scale, dtype=torch.float32) != grid.scale.cpu().float():
-            scale = float(grid.scale)
+            scale, zero_point = qparams.scale.flatten().tolist(), qparams.zero_point.flatten().tolist()
+        elif torch.tensor(scale, dtype=torch.float32) != qparams.scale.cpu().float():
+            scale = float(qparams.scale)
         if (scheme, scale, zero_point, *axis) != stored.quantizer:
             record = replace(record, quantizer=(scheme, scale, zero_point, *axis))
-        return self._storing.place(record, grid.levels(live.detach()).to(stored.storage.dtype))
+        return self._storing.place(record, qparams.levels(live.detach()).to(stored.storage.dtype))
 
     def _object(self, stored: StoredObject, live: Any, path: str) -> StoredObject:
         if packed.custom_class(stored):

@@ -12,14 +12,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, printable
 from jitkit_converters.protocol import Finding, Loaded
+from jitkit_converters.torch_compat import own_parameters
 from jitkit_converters.torchscript.codegen.building import is_number
 from jitkit_converters.torchscript.codegen.objects import ScriptModule, as_parameter, assign, attribute
 from jitkit_converters.torchscript.file import legacy
 from jitkit_converters.torchscript.file.archive import write_archive
 from jitkit_converters.torchscript.file.contents import RECORD, Contents
-from jitkit_converters.torchscript.file.faults import MALFORMED, printable
+from jitkit_converters.torchscript.file.faults import MALFORMED
 from jitkit_converters.torchscript.file.pickling import dumps, raw_bytes
 from jitkit_converters.torchscript.file.stored import StoredTensor, substituted, tensors_in
 from jitkit_converters.torchscript.file.syntax import literal_of
@@ -60,7 +61,7 @@ class ArchiveSourceFile:
         storing = Storing({*self.contents.entries, *(each.storage.entry for each in self._written.tensors)}, self.kept)
         try:
             snapshot, trees = self._snapshot(module, storing)
-            storing.settle()
+            storing.assemble()
         except MALFORMED as error:
             raise misfit("", f"has a state that cannot be stored ({printable(error)})") from error
         _check_all_stored(module, snapshot)
@@ -77,7 +78,7 @@ class ArchiveSourceFile:
         for name, tensor in tensors.items():
             path, _, own = name.rpartition(".")
             layer = module.get_submodule(path)
-            setattr(layer, own, as_parameter(tensor) if own in layer._parameters else tensor)
+            setattr(layer, own, as_parameter(tensor) if own in own_parameters(layer) else tensor)
             for size in ("out_features", "out_channels", "num_features"):
                 if getattr(layer, size, None) == old:
                     setattr(layer, size, new)

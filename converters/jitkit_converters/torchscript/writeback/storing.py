@@ -23,7 +23,7 @@ class Storing:
         self._placed: dict[str, list[tuple[StoredTensor, Tensor]]] = defaultdict(list)
         self._composed: dict[str, Tensor] = {}
         self.moved: dict[StoredTensor, StoredTensor] = {}
-        """After `settle`, the tensors that turned out not to fit beside the others of their storage."""
+        """After `assemble`, the tensors that turned out not to fit beside the others of their storage."""
 
     def place(self, stored: StoredTensor, value: Tensor) -> StoredTensor:
         """The record for `value` where `stored` was. A float keeps the stored precision."""
@@ -47,7 +47,7 @@ class Storing:
         moved = new.add(_as_stored(value, storage), stored.requires_grad, storage.kind, storage.location)
         return replace(moved, quantizer=stored.quantizer)
 
-    def settle(self) -> None:
+    def assemble(self) -> None:
         """Put together the storages that are more than one whole tensor."""
         for entry, pairs in self._placed.items():
             distinct = {(stored.place, id(value)) for stored, value in pairs}
