@@ -41,14 +41,16 @@ def private_names(source):
     owners = (nn.Module(), torch.ones(1), aten.add.Tensor, torch.ones(1).untyped_storage())
     attributes = {name for owner in owners for name in dir(owner) if re.match("_[a-z]", name)}
     tree = ast.parse(source)
-    own = set() if "nn.Module)" in source else {"self"}
+    # A class that inherits nothing may name its own attributes as it likes.
+    heirs = {each for node in ast.walk(tree) if getattr(node, "bases", None) for each in ast.walk(node)}
     for node in ast.walk(tree):
         paths = []
         if isinstance(node, ast.Import | ast.ImportFrom):
             paths = [f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names]
         elif isinstance(node, ast.Attribute):
             paths = [ast.unparse(node)]
-            if node.attr in attributes and ast.unparse(node.value) not in own:
+            is_own = ast.unparse(node.value) == "self" and (node not in heirs or node.attr not in dir(owners[0]))
+            if node.attr in attributes and not is_own:
                 yield node.attr
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
             yield from {getattr(node.args[1], "value", None)} & attributes
@@ -65,6 +67,7 @@ def private_names(source):
         "from unittest.mock import patch",
         "aten._unsafe_view.default",
         "part._buffers",
+        "class Own(Base):\n def names(self): return self._modules",
         "getattr(target, '_schema', None)",
         "size.node.hint",
     ],

@@ -1,7 +1,5 @@
 """The paths through a model as one function, with `cond` where they part and one copy of the code after they meet."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

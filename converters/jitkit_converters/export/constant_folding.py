@@ -140,9 +140,9 @@ class _Recorder(TorchFunctionMode):
         return self._values[recipe].clone()
 
 
+@torch_compat.eagerly()
 def _eager(function: Callable[..., Any], argument: Any) -> Any:
-    with torch_compat.eagerly():
-        return function(argument)
+    return function(argument)
 
 
 def _is_literal(value: Any) -> bool:

@@ -4,8 +4,6 @@ A tracer follows one side of `if x.shape[0] > 8`, and records that as a guard. M
 kernels and change no result, so they are no reason to refuse: they tell at which sizes to compare.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A capture as one graph for both modes, without the exporter's bookkeeping. See `nodes` for its form."""
 
-from __future__ import annotations
-
 import operator
 from dataclasses import dataclass
 from typing import Any

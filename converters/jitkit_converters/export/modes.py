@@ -1,7 +1,5 @@
 """One graph from a capture in eval mode and one in training mode, branching on `training` where the two differ."""
 
-from __future__ import annotations
-
 from difflib import SequenceMatcher
 from typing import Any
 

@@ -4,9 +4,7 @@ An operator's node has every argument as a keyword, defaults included. A `get_at
 the flag `training`. A branch is not nested: each of its nodes carries its conditions, and `choose` joins the results.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +34,16 @@ def require_size(tensor: Any, axis: int, size: int) -> None:
 def require(condition: Any, message: str) -> None:
     if not condition:
         raise ValueError(message)
+
+
+def plain_output(value: Any) -> Any:
+    """`value` in tuples, lists and dicts only, since no other class exists where a converted file is loaded."""
+    if isinstance(value, Mapping):
+        return {key: plain_output(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [plain_output(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
 
 
 def graph_modules(root: GraphModule) -> list[GraphModule]:

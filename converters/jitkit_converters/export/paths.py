@@ -1,7 +1,5 @@
 """Every path through code that branches on its input's values, each traced with its decisions prescribed."""
 
-from __future__ import annotations
-
 import dis
 import traceback
 from collections import Counter

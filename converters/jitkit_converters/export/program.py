@@ -1,7 +1,5 @@
 """Running `torch.export` on a module, and saying why where that cannot be done."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import logging
@@ -19,6 +17,7 @@ from jitkit_converters.export.branches import joined
 from jitkit_converters.export.constant_folding import with_constant_folding
 from jitkit_converters.export.errors import CaptureError, DependsOnValuesError, FixedAxisError, causes, first_line
 from jitkit_converters.export.names import identifiers
+from jitkit_converters.export.nodes import plain_output
 from jitkit_converters.export.paths import CodePath, Forward, all_paths
 from jitkit_converters.export.recurrent import any_sequence_length
 from jitkit_converters.torch_compat import tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only
@@ -146,16 +145,6 @@ def stored_tensors(module: nn.Module, program: ExportedProgram) -> list[Any]:
 def is_harmless(name: str) -> bool:
     """Whether `name` stays inside quotes that it is pasted between."""
     return name.isprintable() and not any(mark in name for mark in "\"'\\")
-
-
-def plain_output(value: Any) -> Any:
-    """`value` in tuples, lists and dicts only, since no other class exists where a converted file is loaded."""
-    if isinstance(value, Mapping):
-        return {key: plain_output(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [plain_output(item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
 
 
 @contextlib.contextmanager

@@ -4,8 +4,6 @@
 ONNX also allows names that no tree of modules has, such as both `a` and `a.b`.
 """
 
-from __future__ import annotations
-
 import keyword
 import unicodedata
 from typing import Any

@@ -1,7 +1,5 @@
 """A graph for any batch size from code that only works sample by sample."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Callable, Collection

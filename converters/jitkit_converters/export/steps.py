@@ -1,7 +1,5 @@
 """Traced paths as steps without side effects, in which the same computation is the same object on every path."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -108,7 +106,7 @@ class _Reader:
             if node.op == "get_attr":
                 made[node] = getattr(source, node.target)
             elif node.op == "call_function":
-                args, kwargs = _plain(map_arg((node.args, node.kwargs), made.__getitem__))
+                args, kwargs = nodes.plain_output(map_arg((node.args, node.kwargs), made.__getitem__))
                 made[node] = self._call(node, args, kwargs)
         results: Any = source.graph.output_node().args[0]
         return list(map_arg(results, made.__getitem__))
@@ -152,15 +150,6 @@ def _identity(leaf: Any) -> Any:
     return (
         leaf if isinstance(leaf, Step) else leaf.print_readable(False) if isinstance(leaf, GraphModule) else repr(leaf)
     )
-
-
-def _plain(item: Any) -> Any:
-    """Without fx's immutable containers."""
-    if isinstance(item, dict):
-        return {key: _plain(each) for key, each in item.items()}
-    if isinstance(item, list | tuple):
-        return (list if isinstance(item, list) else tuple)(map(_plain, item))
-    return item
 
 
 def _updates_a_buffer(node: Node, args: tuple[Any, ...]) -> bool:

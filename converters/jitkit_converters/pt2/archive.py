@@ -4,8 +4,6 @@ torch's own loader unpickles objects, evaluates stored size expressions and comp
 given a file. Content that would run there is refused here too, since a saved file would carry it along.
 """
 
-from __future__ import annotations
-
 import ast
 import io
 import json

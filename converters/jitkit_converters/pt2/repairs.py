@@ -1,7 +1,5 @@
 """What an export fixed and jitkit frees again: the mode, and the size of the last layer."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection, Iterator
 from typing import Any

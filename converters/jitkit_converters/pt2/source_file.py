@@ -1,7 +1,5 @@
 """The module for an exported program, and the way back into its file."""
 
-from __future__ import annotations
-
 import json
 import linecache
 import re
@@ -91,10 +89,7 @@ class ProgramSourceFile:
     half: torch.dtype | None
     resized: tuple[tuple[int, int], ...] = ()
     """The old and new number of outputs, for each new head."""
-
-    @property
-    def format(self) -> str:
-        return "pt2"
+    format: str = "pt2"
 
     def translation(self) -> Translation:
         return translate(self.archive.program, self.stored_batch, self.half)

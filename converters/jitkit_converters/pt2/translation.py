@@ -1,7 +1,5 @@
 """An exported program's graph as a Python function. Its text reaches that code only as identifiers and strings."""
 
-from __future__ import annotations
-
 import json
 import math
 import operator

@@ -1,7 +1,5 @@
 """A new .pt2 file from any module."""
 
-from __future__ import annotations
-
 import copy
 from pathlib import Path
 

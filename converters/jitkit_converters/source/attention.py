@@ -4,8 +4,6 @@ Their operators differ with each exporter and version of torch. So the settings 
 if that layer gives the same result as the submodule's operators do, on random weights and inputs.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass

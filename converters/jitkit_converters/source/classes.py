@@ -1,7 +1,5 @@
 """The tree of modules as classes. Modules that differ only in their sizes share one, which takes those as arguments."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Undoing what tracers make of everyday code, so that a listing reads as it was once written."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Finding the submodules that are exactly a layer of `torch.nn`."""
 
-from __future__ import annotations
-
 import inspect
 import operator
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """One call of a module as the text of a method: short statements, and few names."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections import Counter

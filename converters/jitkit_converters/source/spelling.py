@@ -1,7 +1,5 @@
 """One operator as a Python expression, the way that people write it."""
 
-from __future__ import annotations
-
 import json
 import math
 import operator

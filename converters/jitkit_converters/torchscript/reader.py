@@ -1,7 +1,5 @@
 """From a path to a module: the steps in their order."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext

@@ -1,7 +1,5 @@
 """Preparing a program so that torch's exporter gets its attention right."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A model's checks of its input, in a format that has no way to raise an error."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Older opsets. torch's exporter starts at 18, and keeps that without a word where it fails to go lower."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

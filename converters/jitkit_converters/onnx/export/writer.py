@@ -1,7 +1,5 @@
 """A new ONNX file from any module, through torch's exporter."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """Changing the number of a model's outputs: the last layer's tensors, and every shape that repeats that number."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 

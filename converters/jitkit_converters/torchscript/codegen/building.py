@@ -1,7 +1,5 @@
 """The stored object tree as live modules."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A whole program as Python classes."""
 
-from __future__ import annotations
-
 import ast
 import enum
 import hashlib

@@ -1,7 +1,5 @@
 """Stored functions as Python source. Only the constructs named here get through, and no stored text is copied."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import keyword

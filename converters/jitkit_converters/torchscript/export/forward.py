@@ -1,7 +1,5 @@
 """A listing as the text of a TorchScript `forward`."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Operators that an old libtorch lacks, or that only the exporter uses, in terms of long-standing ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

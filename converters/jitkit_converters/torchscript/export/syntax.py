@@ -1,7 +1,5 @@
 """Values and types in the subset of Python that TorchScript archives store."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """An archive taken apart: its code, its pickles, its storages and whatever else it holds."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Stored code as classes and functions. It is parsed, never run; `translation` judges what is inside the bodies."""
 
-from __future__ import annotations
-
 import ast
 import keyword
 import re

@@ -92,7 +92,7 @@ def dynamically_rounded(x: Tensor, reduce_range: bool) -> Tensor:
 @builtin("quantized::linear_dynamic", "quantized::linear_dynamic_fp16")
 def dynamic_linear(x: Tensor, packed: Packed, reduce_range: bool = False) -> Tensor:
     x = x if packed.code is None else dynamically_rounded(x, reduce_range)
-    return F.linear(x, packed.rounded_weight(), packed.bias)
+    return _linear(x, packed)
 
 
 builtin("quantized::linear_relu_dynamic", "quantized::linear_relu_dynamic_fp16")(lambda *a: dynamic_linear(*a).relu())

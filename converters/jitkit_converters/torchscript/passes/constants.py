@@ -1,7 +1,5 @@
 """Which constants of a frozen file are weights, and what to call them."""
 
-from __future__ import annotations
-
 import ast
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The mode, device and dtype that stored code fixes, and what the translation puts in their place."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Literals in stored shapes that stand for the batch size, or for the number of outputs."""
 
-from __future__ import annotations
-
 import ast
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """The stored object tree again, with the values that the live modules have now."""
 
-from __future__ import annotations
-
 import ast
 import enum
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Writing a module back into the archive that it came from."""
 
-from __future__ import annotations
-
 import ast
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping

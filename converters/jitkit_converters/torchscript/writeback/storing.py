@@ -1,7 +1,5 @@
 """Tensors back into their storages: each in its old place where it still fits, or else in a storage of its own."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
