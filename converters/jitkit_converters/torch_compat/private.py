@@ -127,7 +127,7 @@ def size_hint(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
 
 
-def shape_guards(size: torch.SymInt) -> set[Any]:
+def shape_guards(size: Any) -> set[Any]:
     """What the trace that `size` belongs to assumed of its sizes, as sympy expressions."""
     return {size.node.shape_env.replace(guard.expr) for guard in size.node.shape_env.guards}
 
