@@ -113,7 +113,7 @@ class Diagnosis:
         changed, inputs = self._on_cpu(jittered(self.model, 0.01, self.seed))
         with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):
             saved = save(changed, Path(folder, f"model{FORMATS[state_of(changed).format].suffixes[0]}"), inputs)
-            gap = difference(outputs_of(load(saved.path), inputs)(changed, inputs))
+            gap = difference(outputs_of(load(saved.path), inputs), outputs_of(changed, inputs))
         if not gap.within(tolerances.of_file(changed)):
             return "failed", f"Saved and loaded again, its outputs differ by {gap.absolute:.3g}. Please report this."
         return "passed", f"With changed weights, the saved file gives the model's outputs (checked in {saved.runtime})."
