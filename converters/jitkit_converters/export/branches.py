@@ -231,7 +231,7 @@ def _cond(condition: Any, if_true: Body, if_false: Body, operands: list[Any]) ->
         return tuple(map(_dense_copy, results)) or (torch.zeros(()),)
 
     if not isinstance(condition, Tensor):
-        with torch_compat.node_meta(custom=nodes.FORMALITY):
+        with torch_compat.node_meta(custom=nodes.PASS_THROUGH):
             condition = torch.scalar_tensor(condition, dtype=torch.bool)
     sides = (lambda *given: side(if_true, *given)), (lambda *given: side(if_false, *given))
     # With autograd, `cond` refuses a side that updates a buffer, as BatchNorm does in training.
@@ -249,7 +249,7 @@ def _apart(operands: Sequence[Any]) -> tuple[Any, ...]:
 
 def _dense_copy(tensor: Tensor) -> Tensor:
     """Both sides must lay out their results alike, also after a decomposition has laid out a dense one anew."""
-    with torch_compat.node_meta(custom=nodes.FORMALITY):
+    with torch_compat.node_meta(custom=nodes.PASS_THROUGH):
         return tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -38,7 +38,7 @@ def with_constant_folding(forward: Callable[..., Any], original: nn.Module) -> C
     def recorded(module: nn.Module, *inputs: Any) -> Any:
         recorder, before = _Recorder(), {name: module.get_buffer(name) for name in buffers}
         for name, tensor in before.items():
-            recorder.note(tensor, _Recipe(None, (buffers[name], tensor, torch_compat.version_of(tensor))))
+            recorder.note(tensor, _Expression(None, (buffers[name], tensor, torch_compat.version_of(tensor))))
         token = _current.set(recorder)
         try:
             with recorder, torch_compat.answering_tolist(_tolist):
@@ -68,10 +68,10 @@ def _tolist(tensor: Tensor) -> Any:
 
 
 @dataclass(eq=False)
-class _Recipe:
+class _Expression:
     function: Callable[..., Any] | None
     arguments: Any
-    """With recipes in place of tensors. For a constant: its value, what the tracer sees, and the version of that."""
+    """With expressions for tensors. For a constant: its value, what the tracer sees, and the latter's version."""
     position: int = 0
     """Which of the function's results is meant."""
     depth: int = 0
@@ -82,8 +82,8 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.consulted: list[tuple[Tensor, int | None]] = []
         """The constants whose values have become part of the graph."""
-        self._recipes = WeakIdKeyDictionary()
-        self._values: dict[_Recipe, Tensor] = {}
+        self._expressions = WeakIdKeyDictionary()
+        self._values: dict[_Expression, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # torch.cond compiles its sides, and this method with them.
@@ -94,50 +94,50 @@ class _Recorder(TorchFunctionMode):
         if name in _TO_PYTHON and args and isinstance(args[0], Tensor) and (value := self.value(args[0])) is not None:
             return _eager(func, value)
         leaves, structure = tree_flatten((args, kwargs))
-        recipes = [(self._recipe(leaf) or leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        expressions = [(self._expression(leaf) or leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         result = func(*args, **kwargs)
-        if all(isinstance(each, _Recipe) or _is_literal(each) for each in recipes):
-            depth = 1 + max((each.depth for each in recipes if isinstance(each, _Recipe)), default=0)
+        if all(isinstance(each, _Expression) or _is_literal(each) for each in expressions):
+            depth = 1 + max((each.depth for each in expressions if isinstance(each, _Expression)), default=0)
             for position, each in enumerate(tree_leaves(result)):
                 if isinstance(each, Tensor) and not each.requires_grad and depth <= _MOST_STEPS:
-                    self.note(each, _Recipe(func, structure.unflatten(recipes), position, depth))
+                    self.note(each, _Expression(func, structure.unflatten(expressions), position, depth))
         return result
 
-    def note(self, tensor: Tensor, recipe: _Recipe) -> None:
-        self._recipes[tensor] = recipe, torch_compat.version_of(tensor)
+    def note(self, tensor: Tensor, expression: _Expression) -> None:
+        self._expressions[tensor] = expression, torch_compat.version_of(tensor)
 
     def value(self, tensor: Tensor) -> Tensor | None:
-        recipe = self._recipe(tensor)
-        return None if recipe is None else _eager(self._unless_random, recipe)
+        expression = self._expression(tensor)
+        return None if expression is None else _eager(self._unless_random, expression)
 
-    def _recipe(self, tensor: Tensor) -> _Recipe | None:
+    def _expression(self, tensor: Tensor) -> _Expression | None:
         """None also once the tensor has been written to, through any view of it."""
         is_real = type(tensor) is Tensor and not torch_compat.is_functorch_wrapped(tensor)
-        if is_real and tensor not in self._recipes and not tensor.requires_grad:
-            self.note(tensor, _Recipe(None, (tensor, tensor, torch_compat.version_of(tensor))))
-        recipe, version = self._recipes.get(tensor, (None, None))
-        return recipe if version is not None and version == torch_compat.version_of(tensor) else None
+        if is_real and tensor not in self._expressions and not tensor.requires_grad:
+            self.note(tensor, _Expression(None, (tensor, tensor, torch_compat.version_of(tensor))))
+        expression, version = self._expressions.get(tensor, (None, None))
+        return expression if version is not None and version == torch_compat.version_of(tensor) else None
 
-    def _unless_random(self, recipe: _Recipe) -> Tensor | None:
+    def _unless_random(self, expression: _Expression) -> Tensor | None:
         before, consulted = dict(self._values), len(self.consulted)
         with torch.random.fork_rng([]):
             state = torch.get_rng_state()
-            value = self._computed(recipe)
+            value = self._computed(expression)
             if torch.equal(state, torch.get_rng_state()):
                 return value
         self._values = before
         del self.consulted[consulted:]
         return None
 
-    def _computed(self, recipe: _Recipe) -> Tensor:
-        if recipe not in self._values:
-            if recipe.function is None:
-                self._values[recipe], seen, version = recipe.arguments
+    def _computed(self, expression: _Expression) -> Tensor:
+        if expression not in self._values:
+            if expression.function is None:
+                self._values[expression], seen, version = expression.arguments
                 self.consulted.append((seen, version))
             else:
-                args, kwargs = tree_map_only(_Recipe, self._computed, recipe.arguments)
-                self._values[recipe] = tree_leaves(recipe.function(*args, **kwargs))[recipe.position]
-        return self._values[recipe].clone()
+                args, kwargs = tree_map_only(_Expression, self._computed, expression.arguments)
+                self._values[expression] = tree_leaves(expression.function(*args, **kwargs))[expression.position]
+        return self._values[expression].clone()
 
 
 @torch_compat.eagerly()

@@ -119,8 +119,8 @@ class _Copier:
                 meta = {"val": nodes.value(node), "conditions": conditions, "frames": self._frames(node) or frames}
                 if conditions:
                     meta["frames"] = _within(frames, meta["frames"], conditions[-1][1])
-                is_formal = node.meta.get("custom") == nodes.FORMALITY
-                copies[node] = args[0] if is_formal else self._call(node.target, args, dict(kwargs), meta)
+                passes_through = node.meta.get("custom") == nodes.PASS_THROUGH
+                copies[node] = args[0] if passes_through else self._call(node.target, args, dict(kwargs), meta)
         return map_arg(source.graph.output_node().args[0], copies.__getitem__)
 
     def _frames(self, node: Node) -> nodes.Frames:

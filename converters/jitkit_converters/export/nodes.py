@@ -19,7 +19,7 @@ END = 2**62
 """A slice that ends here or later has no end."""
 BOOKKEEPING = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size"}
 """The operators in which the exporter notes what it assumed."""
-FORMALITY = {"jitkit": "formality"}
+PASS_THROUGH = {"jitkit": "formality"}
 """Marks a node that passes its argument on, in the form that `cond` demands."""
 
 

@@ -15,7 +15,7 @@ from jitkit_converters.source.spelling import RESIZE_MODES
 from jitkit_converters.source.tree import Construction, Part, Setting, held_by, scope_of
 
 Given = dict[str, Any]
-Recipe = tuple[str, Given, Given]
+LayerSpec = tuple[str, Given, Given]
 """The name of a layer, its constructor's arguments, and the operator's argument for each of its tensors."""
 
 
@@ -148,13 +148,13 @@ def _tensors(given: Given, *names: str) -> Given:
     return {name: given[name] for name in names}
 
 
-def _linear(name: str, given: Given) -> Recipe:
+def _linear(name: str, given: Given) -> LayerSpec:
     outputs, inputs = (0, *_shape(given["weight"]))[-2:]
     settings = {"in_features": inputs, "out_features": outputs, "bias": given["bias"] is not None}
     return "Linear", settings, _tensors(given, "weight", "bias")
 
 
-def _convolution(name: str, given: Given) -> Recipe:
+def _convolution(name: str, given: Given) -> LayerSpec:
     first, second, *kernel = _shape(given["weight"])
     transposed = "transpose" in name
     inputs, outputs = (first, second * given["groups"]) if transposed else (second * given["groups"], first)
@@ -164,7 +164,7 @@ def _convolution(name: str, given: Given) -> Recipe:
     return layer, settings | {"bias": given["bias"] is not None}, _tensors(given, "weight", "bias")
 
 
-def _batch_norm(name: str, given: Given) -> Recipe | None:
+def _batch_norm(name: str, given: Given) -> LayerSpec | None:
     rank = nodes.value(given["input"]).dim()
     if not nodes.is_training_flag(given["training"]):
         return None
@@ -173,7 +173,7 @@ def _batch_norm(name: str, given: Given) -> Recipe | None:
     return f"BatchNorm{min(max(rank - 2, 1), 3)}d", settings | {"affine": given["weight"] is not None}, tensors
 
 
-def _layer_norm(name: str, given: Given) -> Recipe:
+def _layer_norm(name: str, given: Given) -> LayerSpec:
     shape = given["normalized_shape"]
     settings = {"normalized_shape": shape[0] if len(shape) == 1 else tuple(shape), "eps": given["eps"]}
     settings["elementwise_affine"] = given["weight"] is not None
@@ -183,14 +183,14 @@ def _layer_norm(name: str, given: Given) -> Recipe:
     return "LayerNorm", settings, _tensors(given, "weight", "bias")
 
 
-def _group_norm(name: str, given: Given) -> Recipe | None:
+def _group_norm(name: str, given: Given) -> LayerSpec | None:
     channels = nodes.value(given["input"]).shape[1]
     settings = {"num_groups": given["num_groups"], "num_channels": channels, "eps": given["eps"]}
     settings["affine"] = given["weight"] is not None
     return ("GroupNorm", settings, _tensors(given, "weight", "bias")) if isinstance(channels, int) else None
 
 
-def _instance_norm(name: str, given: Given) -> Recipe | None:
+def _instance_norm(name: str, given: Given) -> LayerSpec | None:
     shape = nodes.value(given["input"]).shape
     if given["running_mean"] is not None or not isinstance(shape[1], int) or len(shape) not in (3, 4, 5):
         return None
@@ -198,14 +198,14 @@ def _instance_norm(name: str, given: Given) -> Recipe | None:
     return f"InstanceNorm{len(shape) - 2}d", settings, _tensors(given, "weight", "bias")
 
 
-def _embedding(name: str, given: Given) -> Recipe:
+def _embedding(name: str, given: Given) -> LayerSpec:
     count, width = (0, *_shape(given["weight"]))[-2:]
     padding = None if given["padding_idx"] == -1 else given["padding_idx"]
     settings = {"num_embeddings": count, "embedding_dim": width, "padding_idx": padding}
     return "Embedding", settings | _pick(given, "scale_grad_by_freq", "sparse"), _tensors(given, "weight")
 
 
-def _recurrent(name: str, given: Given) -> Recipe | None:
+def _recurrent(name: str, given: Given) -> LayerSpec | None:
     weights = given.get("params", ())
     if "batch_first" not in given or (given["dropout"] and not nodes.is_training_flag(given["train"])):
         return None
@@ -220,7 +220,7 @@ def _recurrent(name: str, given: Given) -> Recipe | None:
     return name.partition("_")[0].upper(), settings, dict(zip(keys, weights, strict=True))
 
 
-def _dropout(name: str, given: Given) -> Recipe | None:
+def _dropout(name: str, given: Given) -> LayerSpec | None:
     layer = "Dropout"
     if name.startswith("feature"):
         layer += f"{nodes.value(next(iter(given.values()))).dim() - 2}d"
@@ -229,17 +229,17 @@ def _dropout(name: str, given: Given) -> Recipe | None:
     return layer, {"p": given["p"], "inplace": name.endswith("_")}, {}
 
 
-def _hardtanh(name: str, given: Given) -> Recipe:
+def _hardtanh(name: str, given: Given) -> LayerSpec:
     if (given["min_val"], given["max_val"]) == (0, 6):
         return "ReLU6", {"inplace": name.endswith("_")}, {}
     return "Hardtanh", _pick(given, "min_val", "max_val") | {"inplace": name.endswith("_")}, {}
 
 
-def _prelu(name: str, given: Given) -> Recipe:
+def _prelu(name: str, given: Given) -> LayerSpec:
     return "PReLU", {"num_parameters": (*_shape(given["weight"]), 0)[0]}, _tensors(given, "weight")
 
 
-def _upsample(name: str, given: Given) -> Recipe | None:
+def _upsample(name: str, given: Given) -> LayerSpec | None:
     if "scale_factors" not in given:
         return None
     settings = {"size": _sizes(given["output_size"]), "scale_factor": _sizes(given["scale_factors"])}
@@ -250,8 +250,8 @@ def _upsample(name: str, given: Given) -> Recipe | None:
     return "Upsample", settings, {}
 
 
-def _plain(layer: str, *names: str, inplace: bool = False) -> Callable[[str, Given], Recipe | None]:
-    def recipe(name: str, given: Given) -> Recipe | None:
+def _plain(layer: str, *names: str, inplace: bool = False) -> Callable[[str, Given], LayerSpec | None]:
+    def recipe(name: str, given: Given) -> LayerSpec | None:
         if given.get("dtype") is not None or (name.endswith("_") and not inplace):
             return None
         return layer, _pick(given, *names) | ({"inplace": name.endswith("_")} if inplace else {}), {}
@@ -261,7 +261,7 @@ def _plain(layer: str, *names: str, inplace: bool = False) -> Callable[[str, Giv
 
 _WINDOW = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "count_include_pad", "divisor_override")
 _ACTIVATIONS = ("ReLU", "ReLU6", "SiLU", "Mish", "SELU", "Hardswish", "Hardsigmoid")
-_RECIPES: dict[str, Callable[[str, Given], Recipe | None]] = {
+_RECIPES: dict[str, Callable[[str, Given], LayerSpec | None]] = {
     "linear": _linear,
     **{f"conv{kind}{rank}d": _convolution for kind in ("", "_transpose") for rank in (1, 2, 3)},
     "batch_norm": _batch_norm,

@@ -255,7 +255,7 @@ def quantized_embed_layer_normalization(
     return embed_layer_normalization(input_ids, segment_ids, *[*tables, rest[5]], epsilon=epsilon)[:2]
 
 
-class _QuantizedLayer(recurrent.Layer):
+class _QuantizedLayer(recurrent.RecurrentLayer):
     """A recurrent layer that quantizes what it multiplies, the state at every step."""
 
     qparams: tuple[Tensor, Tensor, Tensor, Tensor]

@@ -59,7 +59,7 @@ def _clipped(x: Tensor, clip: float | None) -> Tensor:
     return x if clip is None else x.clamp(-clip, clip)
 
 
-class Layer:
+class RecurrentLayer:
     """The inputs that the three operators share, with time first and nothing omitted."""
 
     def __init__(
@@ -148,7 +148,7 @@ def rnn(
     layout: Literal[0, 1] = 0,
     output_sequence: int = 0,
 ) -> _States:
-    layer = Layer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
+    layer = RecurrentLayer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
     names = activation_names(activations, ["tanh"], layer.directions)
     if sequence_lens is None and clip is None and set(names) in ({"tanh"}, {"relu"}):
         return layer.fused(torch.rnn_tanh if names[0] == "tanh" else torch.rnn_relu, [0])
@@ -177,7 +177,7 @@ def gru(
     linear_before_reset: int = 0,
     output_sequence: int = 0,
 ) -> _States:
-    layer = Layer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
+    layer = RecurrentLayer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
     names = activation_names(activations, ["sigmoid", "tanh"], layer.directions)
     if linear_before_reset and sequence_lens is None and clip is None and names == ["sigmoid", "tanh"] * len(r):
         return layer.fused(torch.gru, [1, 0, 2])
@@ -216,7 +216,7 @@ def lstm(
     layout: Literal[0, 1] = 0,
     output_sequence: int = 0,
 ) -> _States:
-    layer = Layer(x, (w, r, b), sequence_lens, [initial_h, initial_c], direction, layout)
+    layer = RecurrentLayer(x, (w, r, b), sequence_lens, [initial_h, initial_c], direction, layout)
     names = activation_names(activations, ["sigmoid", "tanh", "tanh"], layer.directions)
     plain = sequence_lens is None and peepholes is None and clip is None and not input_forget
     if plain and names == ["sigmoid", "tanh", "tanh"] * layer.directions:
@@ -227,7 +227,7 @@ def lstm(
 
 
 def unrolled_lstm(
-    layer: Layer,
+    layer: RecurrentLayer,
     chosen: list[Callable[[Tensor], Tensor]],
     peepholes: Tensor | None,
     clip: float | None,

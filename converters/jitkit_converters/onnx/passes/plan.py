@@ -8,7 +8,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from jitkit_converters.errors import listed
-from jitkit_converters.onnx.passes import batch_literals, folding, quantized, weights
+from jitkit_converters.onnx.passes import batch_literals, constant_folding, quantized, weights
 from jitkit_converters.onnx.passes.building import Stored
 from jitkit_converters.onnx.passes.graph import Graph, Node
 from jitkit_converters.protocol import Finding, Signature
@@ -50,7 +50,7 @@ def plan_for(
         tensors = {name: _widen(tensor) for name, tensor in tensors.items()}
         graph = graph.rewrite(_widen_node)
     state = {name: tensors.pop(name) for name in list(tensors) if name in roles.weights or name in roles.statistics}
-    graph = folding.fold(graph, tensors)
+    graph = constant_folding.fold(graph, tensors)
     plan = Plan(graph, signature, tensors, roles, batch_literals.fixed_batch(signature), widened)
     return plan, state, list(_findings(plan))
 

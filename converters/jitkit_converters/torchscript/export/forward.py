@@ -14,7 +14,7 @@ from jitkit_converters.export import nodes
 from jitkit_converters.export.errors import CaptureError
 from jitkit_converters.torch_compat import OpOverload, op_name, schema_of
 from jitkit_converters.torchscript.export import syntax
-from jitkit_converters.torchscript.export.substitutes import SUBSTITUTES, Step
+from jitkit_converters.torchscript.export.substitutes import SUBSTITUTES, OperatorCall
 
 _ON_NUMBERS: dict[Any, str] = {
     **{getattr(operator, name): f"torch.{name}" for name in ("add", "sub", "mul", "floordiv", "neg", "pow")},
@@ -132,7 +132,7 @@ class _Forward:
         arguments = schema_of(op).arguments
         texts = {each.name: self._argument(node.kwargs[each.name], str(each.type)) for each in arguments}
         if substitute := SUBSTITUTES.get(nodes.operator_name(node)):
-            return substitute(Step(node, texts, self._assign))
+            return substitute(OperatorCall(node, texts, self._assign))
         if op.namespace == "prims":
             raise _missing(op)
         # Defaults stay out, since an older libtorch may not know the argument at all.

@@ -12,7 +12,7 @@ from jitkit_converters.torchscript.export import syntax
 
 
 @dataclass(frozen=True)
-class Step:
+class OperatorCall:
     """A call to be replaced. Indexing gives an argument's text."""
 
     node: Node
@@ -29,7 +29,7 @@ class Step:
         return nodes.value(item) if isinstance(item, Node) else item
 
 
-def _attention(step: Step) -> str:
+def _attention(step: OperatorCall) -> str:
     query, key, value = step["query"], step["key"], step["value"]
     if step.given("enable_gqa"):
         repeats = step.assign(f"torch.floordiv(torch.size({query}, -3), torch.size({key}, -3))")
@@ -49,19 +49,19 @@ def _attention(step: Step) -> str:
     return f"torch.matmul({step.assign(weights)}, {value})"
 
 
-def _softmax_or_zeros(step: Step, scores: str, dim: str) -> str:
+def _softmax_or_zeros(step: OperatorCall, scores: str, dim: str) -> str:
     masked = step.assign(f"torch.all(torch.eq({scores}, -inf), {dim}, True)")
     return f"torch.masked_fill(torch.softmax(torch.masked_fill({scores}, {masked}, 0), {dim}), {masked}, 0)"
 
 
-def _rms_norm(step: Step) -> str:
+def _rms_norm(step: OperatorCall) -> str:
     x, dims = step["input"], list(range(-len(step.given("normalized_shape")), 0))
     eps = torch.finfo(step.given("input").dtype).eps if step.given("eps") is None else step["eps"]
     result = f"torch.mul({x}, torch.rsqrt(torch.add(torch.mean(torch.pow({x}, 2), {dims}, True), {eps})))"
     return result if step.given("weight") is None else f"torch.mul({result}, {step['weight']})"
 
 
-def _gelu(step: Step) -> str:
+def _gelu(step: OperatorCall) -> str:
     x = step["self"]
     if step.given("approximate") == "none":
         return f"torch.gelu({x})"
@@ -69,7 +69,7 @@ def _gelu(step: Step) -> str:
     return f"torch.mul(torch.mul({x}, 0.5), torch.add(torch.tanh({inner}), 1))"
 
 
-def _pad(step: Step) -> str:
+def _pad(step: OperatorCall) -> str:
     x, widths, mode = step["self"], step["pad"], step.given("mode")
     if mode == "constant":
         return f"torch.constant_pad_nd({x}, {widths}, {'0' if step.given('value') is None else step['value']})"
@@ -79,25 +79,25 @@ def _pad(step: Step) -> str:
     return f"torch.{name}_pad{len(step.given('pad')) // 2}d({x}, {widths})"
 
 
-def _unflatten(step: Step) -> str:
+def _unflatten(step: OperatorCall) -> str:
     x, dim = step["self"], step.given("dim") % step.given("self").dim()
     before, after = (f"torch.slice(torch.size({x}), {a}, {b}, 1)" for a, b in ((0, dim), (dim + 1, nodes.END)))
     return f"torch.reshape({x}, torch.add(torch.add({before}, {step['sizes']}), {after}))"
 
 
-def _cast(step: Step) -> str:
+def _cast(step: OperatorCall) -> str:
     return f"torch.to({step['self']}, {syntax.literal(nodes.value(step.node).dtype)}, False, True)"
 
 
-def _item(step: Step) -> str:
+def _item(step: OperatorCall) -> str:
     return f"{syntax.type_of(nodes.value(step.node))}(torch.item({step['self']}))"
 
 
-def _text(template: str) -> Callable[[Step], str]:
+def _text(template: str) -> Callable[[OperatorCall], str]:
     return lambda step: template.format_map(step.texts)
 
 
-SUBSTITUTES: dict[str, Callable[[Step], str]] = {
+SUBSTITUTES: dict[str, Callable[[OperatorCall], str]] = {
     "scaled_dot_product_attention": _attention,
     "_safe_softmax": lambda step: _softmax_or_zeros(step, step["self"], step["dim"]),
     "rms_norm": _rms_norm,
