@@ -25,11 +25,11 @@ from jitkit.modalities.image.presets import Sample
 from jitkit.probing.inputs import GivenShapes, working_inputs
 from jitkit.probing.running import cloned, spelled_inputs
 from jitkit.probing.samples import samples_for, varied
+from jitkit.saving.verification import flat_outputs
 from jitkit.tasks.batches import ImageBatches
 from jitkit.tasks.binding import PreprocessOptions, choose_preprocessing, image_ending
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.export.errors import first_line
-from jitkit_converters.export.program import plain_output
 from jitkit_converters.formats import by_suffix
 from jitkit_converters.torch_compat import tree_leaves
 
@@ -68,7 +68,6 @@ class _Side:
     forward: Callable[..., Any]
 
     def run(self, inputs: tuple[Any, ...]) -> list[Any]:
-        """The outputs in their order, since ONNX has no dicts and no nesting."""
         inputs = cloned(inputs)
         try:
             outputs = self.forward(*(tree_leaves(inputs) if self.forward is not self.model else inputs))
@@ -77,7 +76,7 @@ class _Side:
                 f"{self.path} does not run on inputs like {spelled_inputs(inputs)}: {first_line(error)}\n"
                 "Both files must take the same inputs; give their shape with --input-shape."
             ) from error
-        return [leaf for leaf in tree_leaves(plain_output(outputs)) if leaf is not None]
+        return flat_outputs(outputs)
 
 
 def compare(

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -17,10 +16,11 @@ from jitkit.core.intercept import call_name
 from jitkit.core.isolation import evaluating
 from jitkit.core.state import find_state, format_of, name_of, state_of
 from jitkit.probing.batch import Batch
+from jitkit.probing.running import tensors_in
 from jitkit.runtime import batching
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.protocol import Format
-from jitkit_converters.torch_compat import tree_leaves, tree_map_only
+from jitkit_converters.torch_compat import DisableTorchFunction, tree_map_only, view_base
 
 Values = tuple[Any, dict[str, Any]]
 
@@ -94,17 +94,17 @@ class Recorder(TorchFunctionMode):
         self._calls["layer", name] += 1
         count = self._calls["layer", name]
         self.layers.append(name if count == 1 else f"{name}#{count}")
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return self._kept(self.layers[-1], output)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         kind = call_name(function).strip("_")
-        if kind == "get" or not any(tensor.dim() for tensor in _tensors(result)):
+        if kind == "get" or not any(tensor.dim() for tensor in tensors_in(result)):
             return result
         self._calls["step", kind] += 1
         name = f"{kind}_{self._calls['step', kind]}"
-        self.steps[name] = [tensor for tensor in _tensors((args, kwargs)) if isinstance(tensor, nn.Parameter)]
+        self.steps[name] = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, nn.Parameter)]
         # Asked for everything, a model with layers gives those alone.
         return result if self._wanted is None and self.layers else self._kept(name, result)
 
@@ -118,8 +118,5 @@ class Recorder(TorchFunctionMode):
 
 
 def _is_slice(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or (tensor._base is not None and tensor._base.numel() != tensor.numel())
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    base = view_base(tensor)
+    return isinstance(tensor, nn.Parameter) or (base is not None and base.numel() != tensor.numel())

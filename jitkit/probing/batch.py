@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from jitkit.core.state import find_state
-from jitkit.probing.running import failure_on
+from jitkit.probing.running import failure_on, tensors_in
 from jitkit.probing.values import draw
 from jitkit_converters.protocol import Axis, ValueSpec
-from jitkit_converters.torch_compat import tree_leaves, tree_map
+from jitkit_converters.torch_compat import tree_map_only
+
+_NO_TENSOR = torch.zeros(())
 
 
 def batch_axes(shape: Sequence[Axis], stored: int | None = None) -> list[int]:
@@ -66,7 +69,7 @@ class Batch:
         def each(value: Any, axis: int | None) -> Any:
             if axis is None:
                 return value
-            return tree_map(lambda leaf: change(leaf, axis) if _has_axis(leaf, axis) else leaf, value)
+            return tree_map_only(Tensor, lambda leaf: change(leaf, axis) if leaf.dim() > axis else leaf, value)
 
         return replace(self, values=tuple(map(each, self.values, self.axes)), size=size)
 
@@ -95,8 +98,10 @@ def several_samples(model: nn.Module, inputs: tuple[Any, ...], count: int) -> Ba
     batch = Batch.of(inputs, state.loaded.signature.inputs if state else ())
     if batch is None or not isinstance(inputs[0], Tensor) or inputs[0].dim() < 2:
         return None
-    batch = batch.made_up(count)
-    return None if failure_on(model, batch.values) else batch
+    with suppress(RuntimeError):  # An empty tensor has no integers to draw from.
+        batch = batch.made_up(count)
+        return None if failure_on(model, batch.values) else batch
+    return None
 
 
 def _possible_axes(value: Any, declared: tuple[Axis, ...] | None, stored: int | None) -> list[int]:
@@ -107,11 +112,4 @@ def _possible_axes(value: Any, declared: tuple[Axis, ...] | None, stored: int | 
 
 
 def _first_tensor(value: Any) -> Tensor:
-    return next((leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)), _NO_TENSOR)
-
-
-_NO_TENSOR = torch.zeros(())
-
-
-def _has_axis(value: Any, axis: int) -> bool:
-    return isinstance(value, Tensor) and value.dim() > axis
+    return next(iter(tensors_in(value)), _NO_TENSOR)

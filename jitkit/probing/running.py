@@ -17,6 +17,10 @@ def cloned(values: Any) -> Any:
     return tree_map_only(Tensor, Tensor.clone, values)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
 def run(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
     """On copies, since a model may write into its inputs."""
     return module(*cloned(inputs))

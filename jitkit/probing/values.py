@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from jitkit.probing.running import tensors_in
 from jitkit_converters.torch_compat import tree_flatten, tree_leaves
 
 
@@ -21,24 +23,24 @@ def draw(shape: Sequence[int], like: Tensor, generator: torch.Generator, span: t
     return drawn.to(like.device, like.dtype)
 
 
+def with_leaf(inputs: tuple[Any, ...], index: int, value: Any) -> tuple[Any, ...]:
+    leaves, structure = tree_flatten(inputs)
+    leaves[index] = value
+    return tuple(structure.unflatten(leaves))
+
+
 def with_padding(inputs: tuple[Any, ...], run: Callable[[tuple[Any, ...]], Any]) -> tuple[Any, ...] | None:
     """`inputs` with padding of another length in each sample, wherever `run` accepts it; None if that is nowhere.
 
     An example's mask is mostly all ones. On that, code that gives every sample the mask of the first looks right.
     """
-    leaves, structure = tree_flatten(inputs)
     result = None
-    for index, leaf in enumerate(leaves):
-        if not isinstance(leaf, Tensor) or leaf.numel() < 2 or (index == 0 and leaf.is_floating_point()):
-            continue
-        try:
-            padded = _padded(leaf)
-            candidate = tuple(structure.unflatten([*leaves[:index], padded, *leaves[index + 1 :]]))
-            outputs = [each for each in tree_leaves(run(candidate)) if isinstance(each, Tensor)]
-        except Exception:  # The model's own code may raise anything.
-            continue
-        if not any(output.isnan().any() for output in outputs):
-            leaves[index], result = padded, candidate
+    for index, leaf in enumerate(tree_leaves(inputs)):
+        if isinstance(leaf, Tensor) and leaf.numel() > 1 and (index or not leaf.is_floating_point()):
+            with suppress(Exception):  # The model's own code may raise anything.
+                candidate = with_leaf(result or inputs, index, _padded(leaf))
+                if not any(output.isnan().any() for output in tensors_in(run(candidate))):
+                    result = candidate
     return result
 
 

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.stateless import _reparametrize_module
 
+from jitkit.core import tolerances
 from jitkit.core.intercept import CheckedStates
 from jitkit.core.isolation import evaluating
 from jitkit.core.state import BatchMethod, state_of
@@ -22,9 +21,7 @@ from jitkit.probing.inputs import make_inputs
 from jitkit.probing.values import draw
 from jitkit.runtime import batching
 from jitkit_converters.protocol import Finding
-from jitkit_converters.torch_compat import tree_leaves, tree_map_only
-
-_MODULE_METHODS: dict[str, Any] = {"__call__": nn.Module.__call__, "__getattr__": nn.Module.__getattr__}
+from jitkit_converters.torch_compat import is_fake, size_hint, tree_leaves, tree_map_only, untraced
 
 
 def batch_findings(model: nn.Module) -> list[Finding]:
@@ -71,13 +68,13 @@ def at_any_batch_size(stored_forward: Callable[..., Any]) -> Callable[..., Any]:
 def _choose_method(model: nn.Module, stored_forward: Callable[..., Any], batch: Batch) -> BatchMethod | None:
     """Check the batch repair, once. Loading does not, so that it never runs the model."""
     state = state_of(model)
-    traced = any(type(leaf).__name__ in ("FakeTensor", "FunctionalTensor") for leaf in tree_leaves(batch.values))
+    traced = any(map(is_fake, tree_leaves(batch.values)))
 
     def check() -> BatchMethod | None:
         example = _with_real_tensors(batch) if traced else batch
-        with _untraced(model) if traced else nullcontext(), evaluating(model), CheckedStates():
+        with untraced(model, state.real_tensors) if traced else nullcontext(), evaluating(model), CheckedStates():
             forward = functools.partial(stored_forward, model)
-            return batching.choose_method(forward, example, state.loaded.fixed_batch or 1, state.loaded.tolerance)
+            return batching.choose_method(forward, example, state.loaded.fixed_batch or 1, tolerances.of_file(model))
 
     # A fresh thread is outside the caller's tracer, autocast and function modes, which are all thread-local.
     with ThreadPoolExecutor(1) as pool:
@@ -87,20 +84,10 @@ def _choose_method(model: nn.Module, stored_forward: Callable[..., Any], batch: 
     return state.batch_method
 
 
-@contextmanager
-def _untraced(model: nn.Module) -> Iterator[None]:
-    """A tracer swaps the model's tensors for fakes, and patches the class nn.Module for all threads."""
-    with patch.multiple(nn.Module, **_MODULE_METHODS), _reparametrize_module(model, state_of(model).real_tensors):
-        yield
-
-
 def _with_real_tensors(batch: Batch) -> Batch:
-    def hint(size: Any) -> int:
-        return size if isinstance(size, int) else int(size.node.hint)
-
     def real(fake: Tensor) -> Tensor:
         like = torch.empty(0, dtype=fake.dtype, device=fake.device)
-        return draw([hint(size) for size in fake.shape], like, generator, (0, 2))
+        return draw([int(size_hint(size)) for size in fake.shape], like, generator, (0, 2))
 
     generator = torch.Generator().manual_seed(0)
-    return Batch(tree_map_only(Tensor, real, batch.values), batch.axes, hint(batch.size))
+    return Batch(tree_map_only(Tensor, real, batch.values), batch.axes, int(size_hint(batch.size)))

@@ -13,9 +13,10 @@ from torch.fx import GraphModule, Interpreter
 from jitkit.core.isolation import evaluating
 from jitkit.probing.running import cloned
 from jitkit.probing.samples import Samples
+from jitkit.probing.values import with_leaf
 from jitkit_converters.export.nodes import graph_modules
 from jitkit_converters.export.program import Capture, stored_tensors
-from jitkit_converters.torch_compat import tree_flatten, tree_leaves
+from jitkit_converters.torch_compat import tree_leaves
 
 _COND = torch.ops.higher_order.cond
 _FOR_FLOATS: list[Callable[[Tensor], Tensor]] = [
@@ -52,13 +53,11 @@ def _candidates(samples: Samples) -> Iterator[tuple[Any, ...]]:
     for seed, batch in enumerate((2, 1)):
         inputs = samples.make(samples.sizes(batch), seed)
         yield inputs
-        leaves, structure = tree_flatten(inputs)
-        for index, leaf in enumerate(leaves):
-            for change in (
-                (_FOR_FLOATS if leaf.is_floating_point() else _FOR_OTHERS) if isinstance(leaf, Tensor) else ()
-            ):
-                with suppress(RuntimeError):  # Not every dtype has each of them.
-                    yield structure.unflatten([*leaves[:index], change(leaf), *leaves[index + 1 :]])
+        for index, leaf in enumerate(tree_leaves(inputs)):
+            if isinstance(leaf, Tensor):
+                for change in _FOR_FLOATS if leaf.is_floating_point() else _FOR_OTHERS:
+                    with suppress(RuntimeError):  # Not every dtype has each of them.
+                        yield with_leaf(inputs, index, change(leaf))
 
 
 class _Follower(Interpreter):

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from jitkit.core import tolerances
 from jitkit.core.difference import difference
 from jitkit.core.isolation import evaluating
-from jitkit.probing.running import cloned, run, spelled_inputs
+from jitkit.probing.running import cloned, run, spelled_inputs, tensors_in
 from jitkit.probing.samples import Samples, padded
+from jitkit.probing.values import with_leaf
 from jitkit.saving.writing import Verified
 from jitkit_converters.export.errors import CaptureError, first_line
 from jitkit_converters.export.program import Capture, plain_output
 from jitkit_converters.protocol import Finding, Format
-from jitkit_converters.torch_compat import tree_flatten, tree_leaves
+from jitkit_converters.torch_compat import tree_leaves
 
 _BATCH_SIZES = (2, 1, 5)
 _MOST_GUARDS = 12
@@ -57,7 +58,7 @@ def _compare(
     masked = padded(module, samples)
     with evaluating(module):
         trials = list(_trials(module, samples, cheap))
-        trials += [Trial(masked, _copied(run(module, masked)))] if masked else []
+        trials += [Trial(masked, flat_outputs(run(module, masked)))] if masked else []
         for inputs in more:
             trials += _trials(module, replace(samples, inputs=inputs), cheap, drawn=False)
     largest, tolerance = 0.0, tolerances.of_conversion(module)
@@ -70,7 +71,7 @@ def _compare(
             raise CaptureError(
                 f"the result fails on inputs like {shapes}: {first_line(error)}\n{_cause(module, trial)}"
             ) from error
-        gap = difference(_present(actual), _present(trial.expected))
+        gap = difference(flat_outputs(actual), trial.expected)
         if not gap.within(tolerance):
             raise CaptureError(
                 f"on inputs like {shapes} the result differs from it by {gap} (allowed: {tolerance:g}).\n"
@@ -105,17 +106,17 @@ def _differs_at(captured: Capture, samples: Samples, axes: tuple[tuple[int, int]
     inputs = replace(samples, free=free).make(samples.sizes(2) | {"": size}, 0)
     try:
         with evaluating(captured.module):
-            expected = _copied(run(captured.module, inputs))
+            expected = flat_outputs(run(captured.module, inputs))
         with evaluating(captured.module):
-            actual = _copied(captured.run(inputs))
+            actual = flat_outputs(captured.run(inputs))
     except Exception:  # A size that either of them refuses gives no wrong answer.
         return False
-    return not difference(_present(actual), _present(expected)).within(tolerances.of_conversion(captured.module))
+    return not difference(actual, expected).within(tolerances.of_conversion(captured.module))
 
 
 def _trials(module: nn.Module, samples: Samples, guards: ShapeGuards, drawn: bool = True) -> Iterator[Trial]:
     """Without `drawn`, the samples' own values are repeated, which tends to keep the branches that they take."""
-    yield Trial(samples.inputs, _copied(run(module, samples.inputs)))
+    yield Trial(samples.inputs, flat_outputs(run(module, samples.inputs)))
     plans: list[tuple[Samples, dict[str, int], str | None]] = [(samples, samples.sizes(n), None) for n in _BATCH_SIZES]
     if samples.other_axes:
         step = samples.size(samples.other_axes[0])
@@ -124,34 +125,26 @@ def _trials(module: nn.Module, samples: Samples, guards: ShapeGuards, drawn: boo
         if isinstance(axis, str):
             plans.append((samples, samples.with_size(axis, size), f"the size {size} of the axis '{axis}'"))
         else:
-            plans.append((_with_value(samples, axis, size), samples.sizes(2), f"the input value {size}"))
+            changed = replace(samples, inputs=with_leaf(samples.inputs, axis, size))
+            plans.append((changed, samples.sizes(2), f"the input value {size}"))
     for seed, (source, sizes, guard) in enumerate(plans):
         for inputs in (source.make(sizes, each) for each in ((seed, None) if drawn else (None,))):
             try:
-                expected = _copied(run(module, inputs))
+                expected = flat_outputs(run(module, inputs))
             except Exception:  # What the model itself refuses, the new file need not take.
                 continue
             yield Trial(inputs, expected, guard)
             break
 
 
-def _with_value(samples: Samples, position: int, value: int) -> Samples:
-    leaves, structure = tree_flatten(samples.inputs)
-    leaves[position] = value
-    return replace(samples, inputs=structure.unflatten(leaves))
-
-
 def _elements(samples: Samples, axis: str | int, size: int) -> int:
-    largest = max((leaf.numel() for leaf in tree_leaves(samples.inputs) if isinstance(leaf, Tensor)), default=1)
+    largest = max(map(Tensor.numel, tensors_in(samples.inputs)), default=1)
     return largest if isinstance(axis, int) else largest * size // max(samples.size(axis), 1)
 
 
-def _copied(outputs: Any) -> Any:
-    return cloned(plain_output(outputs))
-
-
-def _present(outputs: Any) -> list[Any]:
-    return [leaf for leaf in tree_leaves(outputs) if leaf is not None]
+def flat_outputs(outputs: Any) -> list[Any]:
+    """Copies of the outputs in their order, since not every format has dicts, nesting or None."""
+    return [leaf for leaf in tree_leaves(cloned(plain_output(outputs))) if leaf is not None]
 
 
 def _cause(module: nn.Module, trial: Trial) -> str:
@@ -161,7 +154,7 @@ def _cause(module: nn.Module, trial: Trial) -> str:
             "Keep the model in its own format, or fix that size with --input-shape."
         )
     with evaluating(module):
-        first, second = (_copied(run(module, trial.inputs)) for _ in range(2))
+        first, second = (flat_outputs(run(module, trial.inputs)) for _ in range(2))
     if not difference(first, second).within(tolerances.CONVERSION):
         return "The model gives other outputs each time: it is random in eval mode, or keeps state between calls."
     return "If its code depends on the batch size, keep it in its own format; otherwise try another target format."

@@ -114,7 +114,8 @@ def _follow_new_head(model: nn.Module, given: dict[str, Tensor], metadata: Model
 
 def _read(file: Path) -> dict[str, Tensor]:
     try:
-        return (weights.read_weights(file) if file.is_file() else None) or detect(file).read_tensors(file)
+        tensors = weights.read_weights(file) if file.is_file() else None
+        return detect(file).read_tensors(file) if tensors is None else tensors
     except OSError as error:
         raise JitkitError(f"Cannot read {file}: {error.strerror or error}.") from error
 

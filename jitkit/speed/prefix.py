@@ -53,7 +53,9 @@ def holds(halves: Halves, graph: fx.GraphModule, example: Tensor) -> bool:
     whole = graph(example.clone())
     torch.manual_seed(0)
     parts = halves.rest(*(feature.clone() for feature in features))
-    dependence = sample_dependence(halves.prefix, Batch((example,), (0,), len(example)), len(example))
+    batch = Batch((example,), (0,), len(example))
+    # The graph's views hold for the strides that it was traced with.
+    dependence = sample_dependence(lambda rows: halves.prefix(example.clone().copy_(rows)), batch, batch.size)
     return difference(parts, whole).within(SPLIT_GRAPH) and dependence <= SPLIT_GRAPH
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from torch import Tensor, nn
 from jitkit.checks.doctor.precision import Float64, widened
 from jitkit.core.isolation import unchanged
 from jitkit.core.tolerances import FINITE_DIFFERENCES as TOLERANCE
-from jitkit_converters.torch_compat import tree_leaves, tree_map_only
+from jitkit.probing.running import tensors_in
+from jitkit_converters.torch_compat import tree_map_only
 
 _STEPS = (1e-7, 1e-9, 1e-5, 1e-11)
 """A step that crosses a kink, or drowns in rounding, fails by itself; a wrong gradient fails at all of them."""
@@ -25,12 +25,6 @@ _LARGE_MODEL = 5_000_000
 
 class IncomparableError(Exception):
     """Finite differences can tell nothing about this model. The message says why."""
-
-
-@dataclass(frozen=True)
-class Agreement:
-    wrong: tuple[str, ...]
-    error: float
 
 
 def is_large(model: nn.Module) -> bool:
@@ -53,15 +47,14 @@ def _size(parameter: Tensor) -> float:
 
 
 def float_outputs(outputs: Any) -> list[Tensor]:
-    tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
-    real = [torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor for tensor in tensors]
+    real = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in tensors_in(outputs)]
     return [tensor for tensor in real if tensor.is_floating_point()]
 
 
 def compare_with_differences(
     model: nn.Module, inputs: tuple[Any, ...], names: Sequence[str], training: bool, seed: int
-) -> Agreement:
-    """On a float64 copy, on the CPU."""
+) -> tuple[list[str], float]:
+    """The parameters whose gradient is wrong, and the largest error. On a float64 copy, on the CPU."""
     # Zero biases and equal weights put values exactly on the kinks of ReLU and max-pooling; moved, none are.
     moved = jittered(model, 1e-3, seed).cpu().double().train(training)
     count = min(len(names), 3 if is_large(model) else 12)
@@ -75,10 +68,10 @@ def compare_with_differences(
         error = lines.error(names)
     if error > TOLERANCE:
         raise IncomparableError("the model rounds its values, so its gradients are estimates by design")
-    return Agreement((), error)
+    return [], error
 
 
-def _search(lines: _Lines, groups: list[Sequence[str]]) -> Agreement:
+def _search(lines: _Lines, groups: list[Sequence[str]]) -> tuple[list[str], float]:
     """Halve each group that fails, from the last layers back: a wrong operator spoils every gradient before it."""
     wrong: list[str] = []
     errors = [0.0]
@@ -91,7 +84,7 @@ def _search(lines: _Lines, groups: list[Sequence[str]]) -> Agreement:
         errors.append(error)
         if error > TOLERANCE:
             wrong += group
-    return Agreement(tuple(wrong), max(errors))
+    return wrong, max(errors)
 
 
 class _Lines:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from jitkit.checks.doctor.finite_differences import IncomparableError, compare_with_differences, float_outputs
 from jitkit.core.autograd import reached_leaves
@@ -18,7 +17,7 @@ from jitkit.probing.inputs import runnable_inputs
 from jitkit.probing.running import as_inputs, failure_on, run
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.export.errors import first_line
-from jitkit_converters.torch_compat import tree_leaves
+from jitkit_converters.torch_compat import TorchDispatchMode, tree_leaves
 
 _STEP_FUNCTIONS = tuple(f"{name}Backward{n}" for name in ("Round", "Floor", "Ceil", "Trunc", "Sign") for n in "01")
 
@@ -60,12 +59,12 @@ def check_gradients(model: nn.Module, inputs: Any = None, *, seed: int = 0) -> G
     if result.not_finite or not names:
         return replace(result, skipped="there are no finite gradients to compare")
     try:
-        agreement = compare_with_differences(model, inputs, names, training, seed)
+        wrong, gap = compare_with_differences(model, inputs, names, training, seed)
     except IncomparableError as error:
         return replace(result, skipped=str(error))
     except Exception as error:  # Stored code can raise anything.
         return replace(result, skipped=f"the model does not run in float64 ({first_line(error)})")
-    return replace(result, wrong=agreement.wrong, error=agreement.error)
+    return replace(result, wrong=tuple(wrong), error=gap)
 
 
 def _backward(

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from jitkit_converters.torch_compat import tree_map
+from jitkit_converters.torch_compat import TorchDispatchMode, schema_of, tree_map
 
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
@@ -37,6 +36,6 @@ class Float64(TorchDispatchMode):
         if self.smooth and name in ("round", "round_"):
             return args[0].clone() if name == "round" else args[0]
         # A widened copy would take the change in the original's place.
-        if function.is_view or function._schema.is_mutable:
+        if function.is_view or schema_of(function).is_mutable:
             return function(*args, **kwargs)
         return tree_map(widened, function(*tree_map(widened, args), **tree_map(widened, kwargs)))

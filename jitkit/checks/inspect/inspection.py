@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from jitkit.probing.outputs import find_output
 from jitkit.probing.running import outputs_of
 from jitkit_converters.detection import detect
 from jitkit_converters.errors import JitkitError, UnsupportedError
-from jitkit_converters.protocol import Axis, Finding, Format, TensorSummary, ValueSpec
+from jitkit_converters.protocol import Axis, Description, Finding, TensorSummary, ValueSpec
 from jitkit_converters.torch_compat import tree_flatten_with_path
 
 
@@ -45,66 +45,65 @@ class HeadSummary:
 @dataclass(frozen=True)
 class Inspection:
     format: str
-    producer: str = ""
-    versions: Mapping[str, Any] = field(default_factory=dict)
-    inputs: tuple[Port, ...] = ()
-    outputs: tuple[Port, ...] = ()
-    layers: tuple[Layer, ...] = ()
-    parameters: tuple[TensorSummary, ...] = ()
-    operators: Mapping[str, int] = field(default_factory=dict)
-    methods: tuple[str, ...] = ()
-    extra_files: tuple[str, ...] = ()
-    metadata: Mapping[str, str] = field(default_factory=dict)
-    head: HeadSummary | None = None
-    findings: tuple[Finding, ...] = ()
-    missing: tuple[str, ...] = ()
+    producer: str
+    versions: Mapping[str, Any]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    layers: tuple[Layer, ...]
+    parameters: tuple[TensorSummary, ...]
+    operators: Mapping[str, int]
+    methods: tuple[str, ...]
+    extra_files: tuple[str, ...]
+    metadata: Mapping[str, str]
+    head: HeadSummary | None
+    findings: tuple[Finding, ...]
+    missing: tuple[str, ...]
 
 
 def inspect_file(path: Path, input_shapes: GivenShapes = None) -> Inspection:
     """A file that is sound but cannot run is described as far as it goes; a damaged one is refused."""
+    own, model, inputs, missing = detect(path), None, None, tuple[str, ...]()
     try:
         model = load(path)
     except UnsupportedError as refusal:
-        stored = _as_stored(path, detect(path), None, None)
-        return replace(stored, findings=(Finding("cannot_run", str(refusal)),), missing=refusal.missing)
-    state, inputs, problems = state_of(model), None, []
-    input_specs(model, input_shapes)  # A mistake in the given shapes is the user's to see.
-    try:
-        inputs = runnable_inputs(model, input_shapes)
-    except JitkitError as refusal:
-        problems.append(Finding("not_run", f"The shapes inside and the head are not known. {refusal}"))
-    stored = _as_stored(path, detect(path), model, inputs)
-    signature = state.loaded.signature
-    return replace(
-        stored,
-        inputs=_ports(signature.inputs, inputs or ()),
-        outputs=_output_ports(signature.outputs, None if inputs is None else outputs_of(model, inputs)),
-        parameters=tuple(
-            TensorSummary(name, tuple(tensor.shape), _named(tensor.dtype), tensor.requires_grad)
-            for name, tensor in model.named_parameters()
-        ),
-        metadata={**stored.metadata, **({"jitkit": state.loaded.metadata} if state.loaded.metadata else {})},
-        head=None if inputs is None else _head(model, inputs),
-        findings=(*findings_of(model), *problems),
-    )
-
-
-def _as_stored(path: Path, own: Format, model: nn.Module | None, inputs: tuple[Any, ...] | None) -> Inspection:
+        problems, missing = [Finding("cannot_run", str(refusal))], refusal.missing
     file = own.describe(path)
-    layers = module_outline(model, inputs) if model is not None and not own.names_values else None
+    if model is not None:
+        file, problems = _as_loaded(file, model), []
+        input_specs(model, input_shapes)  # A mistake in the given shapes is the user's to see.
+        try:
+            inputs = runnable_inputs(model, input_shapes)
+        except JitkitError as refusal:
+            problems.append(Finding("not_run", f"The shapes inside and the head are not known. {refusal}"))
+    layers = graph_outline(file, model, inputs) if model is None or own.names_values else module_outline(model, inputs)
+    outputs = head = None
+    if model is not None and inputs is not None:
+        outputs, head = outputs_of(model, inputs), _head(model, inputs)
     return Inspection(
         own.name,
         file.producer,
         file.versions,
-        _ports(file.signature.inputs, ()),
-        _ports(file.signature.outputs, ()),
-        tuple(graph_outline(file, model, inputs) if layers is None else layers),
+        _ports(file.signature.inputs, inputs or ()),
+        _output_ports(file.signature.outputs, outputs),
+        tuple(layers),
         file.tensors,
         file.operators,
         file.methods,
         file.extra_files,
         file.metadata,
+        head,
+        (*(findings_of(model) if model is not None else ()), *problems),
+        missing,
     )
+
+
+def _as_loaded(file: Description, model: nn.Module) -> Description:
+    loaded = state_of(model).loaded
+    tensors = [
+        TensorSummary(name, tuple(p.shape), _named(p.dtype), p.requires_grad) for name, p in model.named_parameters()
+    ]
+    metadata = {**file.metadata, **({"jitkit": loaded.metadata} if loaded.metadata else {})}
+    return replace(file, signature=loaded.signature, tensors=tuple(tensors), metadata=metadata)
 
 
 def _ports(specs: tuple[ValueSpec, ...], seen: tuple[Any, ...]) -> tuple[Port, ...]:

@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from jitkit.checks.values import Recorder, intermediates
 from jitkit.core.isolation import evaluating
+from jitkit.probing.running import tensors_in
 from jitkit_converters.protocol import Description
-from jitkit_converters.torch_compat import tree_leaves
 
 Shapes = tuple[tuple[int, ...], ...]
 _MAX_LEVELS = 16
@@ -96,4 +96,4 @@ def _grouped(rows: Sequence[tuple[list[str], Layer]], level: int, depth: int) ->
 
 
 def _shapes(value: Any) -> Shapes:
-    return tuple(tuple(leaf.shape) for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
+    return tuple(tuple(leaf.shape) for leaf in tensors_in(value))

@@ -14,7 +14,6 @@ from jitkit_converters.protocol import Loaded
 
 
 def value_names(loaded: Loaded) -> dict[str, str]:
-    """The values that the main graph computes from its inputs, in order, each with the node that makes it."""
     graph = _source_file(loaded).program.plan.graph
     # Expanded functions add values that the file does not have.
     named = {name for node in ModelProto.FromString(_source_file(loaded).skeleton).graph.node for name in node.output}
