@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from jitkit.data import idx, npz
 from jitkit.data.images import ArrayImages
-from jitkit.data.labels import Part, text_of
-from jitkit.data.naming import Name, one_dataset, parse_name
+from jitkit.data.labels import RawSplit, text_of
+from jitkit.data.naming import Entry, Name, one_dataset, parse_name
 from jitkit.data.settings import DataSettings
-from jitkit.data.streams import first_bytes
 from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
@@ -24,28 +22,15 @@ _log = logging.getLogger(__name__)
 _QMNIST_COLUMNS = 8
 
 
-@dataclass(frozen=True)
-class StoredArray:
-    name: Name
-    source: str
-    read: Callable[[], np.ndarray]
-
-
-def arrays_in(path: Path, folders: Sequence[str] = ()) -> list[StoredArray]:
-    """The arrays of one file, not yet read. The names of the `folders` above it may tell their split."""
-    start = first_bytes(path)
-    name = parse_name(*folders, path.name)
-    if npz.is_npy(start):
-        return [StoredArray(name, str(path), partial(npz.read_npy, path))]
-    if not npz.is_zip(start):
-        if name.role is None and idx.is_idx(start):
-            name = replace(name, role="labels" if start[3] == 1 else "images")
-        return [StoredArray(name, str(path), partial(_read_idx, path, name.role))]
+def arrays_in(path: Path, kind: str, name: Name | None = None) -> list[Entry]:
+    """The arrays of one file, not yet read. `name` is the file's, with what its folders tell."""
+    name = name or parse_name(path.name)
+    if kind == "idx":
+        name = replace(name, role=name.role or ("labels" if idx.axes_of(path) == 1 else "images"))
+    if kind != "npz":
+        return [Entry(name, path, kind)]
     members = npz.array_names(path)
-    return [
-        StoredArray(_member_name(member, members, name), f"{path} [{member}]", partial(npz.read_member, path, member))
-        for member in members
-    ]
+    return [Entry(_member_name(member, members, name), path, kind, member) for member in members]
 
 
 def _member_name(member: str, members: list[str], file: Name) -> Name:
@@ -57,14 +42,16 @@ def _member_name(member: str, members: list[str], file: Name) -> Name:
     return Name(own.split or file.split, own.role, file.dataset + own.dataset)
 
 
-def _read_idx(path: Path, role: str | None) -> np.ndarray:
-    values = idx.read_idx(path)
+def _read(array: Entry) -> np.ndarray:
+    if array.kind != "idx":
+        return npz.read_npy(array.path) if array.member is None else npz.read_member(array.path, array.member)
+    values = idx.read_idx(array.path)
     # QMNIST follows each class with seven facts about the writer; rows of 0 and 1 are one-hot instead.
-    extended = role == "labels" and values.dtype == np.int32 and values.shape[1:] == (_QMNIST_COLUMNS,)
+    extended = array.name.role == "labels" and values.dtype == np.int32 and values.shape[1:] == (_QMNIST_COLUMNS,)
     return values[:, 0] if extended and values.max(initial=0) > 1 else values
 
 
-def read_pairs(found: Sequence[StoredArray], where: Path, settings: DataSettings) -> dict[str, Part]:
+def read_pairs(found: Sequence[Entry], where: Path, settings: DataSettings) -> dict[str, RawSplit]:
     chosen = one_dataset([array for array in found if array.name.role], settings.dataset, where)
     classes = next((_class_names(array) for (_, role), array in chosen.items() if role == "classes"), None)
     if unused := [array.source for array in found if not array.name.role]:
@@ -73,8 +60,8 @@ def read_pairs(found: Sequence[StoredArray], where: Path, settings: DataSettings
     parts = {}
     for split, (images, labels) in pairs.items():
         if images and labels:
-            pixels = ArrayImages.of(images.read(), images.source, settings)
-            parts[split] = Part(images.source, pixels, labels.read(), classes, labels.source)
+            pixels = ArrayImages.of(_read(images), images.source, settings)
+            parts[split] = RawSplit(images.source, pixels, _read(labels), classes, labels.source)
         elif lone := images or labels:
             raise JitkitError(
                 f"{lone.source} has no {'labels' if images else 'images'} beside it. Name the two alike, as in "
@@ -88,9 +75,9 @@ def read_pairs(found: Sequence[StoredArray], where: Path, settings: DataSettings
     return parts
 
 
-def read_unlabelled(path: Path, settings: DataSettings) -> ArrayImages:
+def read_unlabelled(path: Path, kind: str, settings: DataSettings) -> ArrayImages:
     """The file's one array of images, or those of its last split."""
-    found = arrays_in(path)
+    found = arrays_in(path, kind)
     if len(found) > 1:
         images = [array for array in found if array.name.role == "images"]
         chosen = one_dataset(images, settings.dataset, path)
@@ -100,7 +87,7 @@ def read_unlabelled(path: Path, settings: DataSettings) -> ArrayImages:
         if len(chosen) > 1:
             _log.warning(f"{path} holds several splits; only {last.source} is read.")
         found = [last]
-    return ArrayImages.of(_as_batch(found[0].read(), settings), found[0].source, settings)
+    return ArrayImages.of(_as_batch(_read(found[0]), settings), found[0].source, settings)
 
 
 def _as_batch(array: np.ndarray, settings: DataSettings) -> np.ndarray:
@@ -115,7 +102,7 @@ def _as_batch(array: np.ndarray, settings: DataSettings) -> np.ndarray:
     return array[None] if single else array
 
 
-def _class_names(array: StoredArray) -> tuple[str, ...] | None:
-    values = array.read()
+def _class_names(array: Entry) -> tuple[str, ...] | None:
+    values = _read(array)
     names = tuple(map(text_of, values.flat)) if values.dtype.kind in "US" else ()
     return names if names and len(set(names)) == len(names) else None

@@ -5,15 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal
 
-from jitkit.data import idx, npz, pictures
-from jitkit.data.csv.rows import is_text
+from jitkit.data import idx, pictures
 from jitkit.data.folders import has_image_suffix
-from jitkit.data.streams import first_bytes
+from jitkit.data.streams import opened
 from jitkit_converters.errors import JitkitError
 
-READABLE = "jitkit reads IDX, .npz, .npy and CSV files, and folders of images by class."
+Kind = Literal["idx", "npy", "npz", "picture", "table"]
+ARRAY_KINDS = ("idx", "npy", "npz")
 
-_FOREIGN = {
+_UNSUPPORTED = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data itself. Fetch that with git lfs pull.",
     b"<!doctype html": "is a web page, not data. Download the raw file instead of the page that shows it.",
     b"<html": "is a web page, not data. Download the raw file instead of the page that shows it.",
@@ -25,19 +25,19 @@ _FOREIGN = {
 }
 
 
-def kind_of(path: Path) -> Literal["arrays", "table", "picture"]:
-    start = first_bytes(path)
+def kind_of(path: Path) -> Kind:
+    """What is nothing else is a table, whose reader refuses what is not text."""
+    with opened(path) as stream:
+        start = stream.read(512)
     if not start:
         raise JitkitError(f"{path} is empty. Download or save it again.")
-    if idx.is_idx(start) or npz.is_npy(start) or npz.is_zip(start):
-        return "arrays"
-    for magic, explanation in _FOREIGN.items():
+    if idx.MAGIC.match(start):
+        return "idx"
+    if start.startswith((b"\x93NUMPY", b"PK\3\4", b"PK\5\6")):
+        return "npz" if start.startswith(b"PK") else "npy"
+    for magic, explanation in _UNSUPPORTED.items():
         if start.lstrip().lower().startswith(magic):
             raise JitkitError(f"{path} {explanation}")
     if start[257:262] == b"ustar":
         raise JitkitError(f"{path} is a tar archive. Unpack it and pass the folder.")
-    if has_image_suffix(path.name) or pictures.is_picture(str(path)):
-        return "picture"
-    if is_text(start):
-        return "table"
-    raise JitkitError(f"{path} is damaged, or of a kind that jitkit does not know. {READABLE}")
+    return "picture" if has_image_suffix(path.name) or pictures.is_image_file(str(path)) else "table"

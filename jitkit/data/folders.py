@@ -13,17 +13,17 @@ from typing import Literal
 import numpy as np
 
 from jitkit.data import pictures
-from jitkit.data.labels import Part
+from jitkit.data.labels import RawSplit
 from jitkit.data.naming import SPLITS, parse_name
 from jitkit.data.settings import DataSettings
-from jitkit.data.streams import explaining_faults
+from jitkit.data.streams import translate_io_errors
 from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
 
-Steps = tuple[str, ...]
+PathParts = tuple[str, ...]
 """The names of the folders that lead from the root to a folder."""
-Tree = dict[Steps, list[str]]
+Tree = dict[PathParts, list[str]]
 """The names of the files in each folder."""
 
 MAX_DEPTH = 32
@@ -32,16 +32,18 @@ _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir"
 
 def walk(root: Path, depth: int | None = None) -> Tree:
     """All files in natural order, less hidden ones and those that operating systems leave."""
-    with explaining_faults(root):
+    with translate_io_errors(root):
         return dict(_walk(root, (), frozenset(), depth))
 
 
-def _walk(folder: Path, steps: Steps, above: frozenset[Path], depth: int | None) -> Iterator[tuple[Steps, list[str]]]:
+def _walk(
+    folder: Path, steps: PathParts, above: frozenset[Path], depth: int | None
+) -> Iterator[tuple[PathParts, list[str]]]:
     if (real := folder.resolve()) in above:
         return
     if len(steps) > MAX_DEPTH:
         raise JitkitError(f"{folder} lies more than {MAX_DEPTH} folders deep. Pass the folder that holds the data.")
-    with explaining_faults(folder), os.scandir(folder) as scan:
+    with translate_io_errors(folder), os.scandir(folder) as scan:
         entries = sorted((entry for entry in scan if not _is_clutter(entry.name)), key=_natural_order)
     # A broken link counts as a file, so that it is reported. Pipes and devices would block a reader.
     yield steps, [entry.name for entry in entries if entry.is_file() or not os.path.exists(entry)]
@@ -62,20 +64,20 @@ def has_image_suffix(name: str) -> bool:
     return name.lower().endswith(pictures.SUFFIXES)
 
 
-def images_in(root: Path, tree: Tree) -> dict[Steps, list[str]]:
+def images_in(root: Path, tree: Tree) -> dict[PathParts, list[str]]:
     """The paths of the images in each folder that has any, and a warning of the other files."""
-    found: dict[Steps, list[str]] = defaultdict(list)
+    found: dict[PathParts, list[str]] = defaultdict(list)
     strays: list[str] = []
     for steps, names in tree.items():
         for name in names:
             path = os.path.join(root, *steps, name)
-            (found[steps] if has_image_suffix(name) or pictures.is_picture(path) else strays).append(path)
+            (found[steps] if has_image_suffix(name) or pictures.is_image_file(path) else strays).append(path)
     if strays and found:
         _log.warning(f"Left out {len(strays):,} file(s) that are not images: {listed(strays)}.")
     return dict(found)
 
 
-def read_folders(root: Path, tree: Tree, settings: DataSettings) -> dict[str, Part]:
+def read_folders(root: Path, tree: Tree, settings: DataSettings) -> dict[str, RawSplit]:
     images = images_in(root, tree)
     top = _below_wrappers(images, (), stop_at_split=True)
     splits = _split_folders(_children(tree, top), images, root)
@@ -91,7 +93,7 @@ def read_folders(root: Path, tree: Tree, settings: DataSettings) -> dict[str, Pa
     return parts
 
 
-def _below_wrappers(folders: Collection[Steps], top: Steps, stop_at_split: bool) -> Steps:
+def _below_wrappers(folders: Collection[PathParts], top: PathParts, stop_at_split: bool) -> PathParts:
     """Where `folders` part ways, below the single folders that unpackers add."""
     while len(below := {steps[: len(top) + 1] for steps in folders if len(steps) > len(top)}) == 1:
         [only] = below
@@ -101,11 +103,11 @@ def _below_wrappers(folders: Collection[Steps], top: Steps, stop_at_split: bool)
     return top
 
 
-def _children(tree: Tree, parent: Steps) -> list[Steps]:
+def _children(tree: Tree, parent: PathParts) -> list[PathParts]:
     return [steps for steps in tree if steps and steps[:-1] == parent]
 
 
-def _split_folders(children: Sequence[Steps], images: Collection[Steps], root: Path) -> dict[Steps, str]:
+def _split_folders(children: Sequence[PathParts], images: Collection[PathParts], root: Path) -> dict[PathParts, str]:
     """A class may be called "train" too, but it holds images, where a split holds folders."""
     named = {steps: split for steps in children if (split := parse_name(steps[-1]).split)}
     holds_classes = any(steps[:-1] in named or steps[:-2] in named for steps in images)
@@ -121,8 +123,13 @@ def _split_folders(children: Sequence[Steps], images: Collection[Steps], root: P
 
 
 def _read_split(
-    root: Path, folder: Steps, tree: Tree, images: dict[Steps, list[str]], settings: DataSettings, required: bool
-) -> Part | None:
+    root: Path,
+    folder: PathParts,
+    tree: Tree,
+    images: dict[PathParts, list[str]],
+    settings: DataSettings,
+    required: bool,
+) -> RawSplit | None:
     source = str(root.joinpath(*folder))
     inside = {steps: paths for steps, paths in images.items() if steps[: len(folder)] == folder}
     if not inside:
@@ -142,7 +149,7 @@ def _read_split(
         _log.warning(f"{source} has no images for the class(es) {listed(empty)}.")
     paths = [path for paths in inside.values() for path in paths]
     labels = np.array([steps[len(top)] for steps, paths in inside.items() for _ in paths], object)
-    return Part(source, pictures.read_pictures(paths, source, settings), labels)
+    return RawSplit(source, pictures.read_image_files(paths, source, settings), labels)
 
 
 def _warn_of_unused(paths: Sequence[str], reason: str) -> None:
@@ -150,7 +157,7 @@ def _warn_of_unused(paths: Sequence[str], reason: str) -> None:
         _log.warning(f"Left out {len(paths):,} image(s) that {reason}: {listed(paths)}.")
 
 
-def label_kind(parts: dict[str, Part]) -> Literal["numbers", "names"]:
+def label_kind(parts: dict[str, RawSplit]) -> Literal["numbers", "names"]:
     """Folders called 0, 1, 2 are class numbers; years, product codes and all else are names."""
     names = {name for part in parts.values() for name in part.labels}
     if not all(re.fullmatch(r"[0-9]{1,9}", name) for name in names):

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from pathlib import Path
 
 import numpy as np
 
 from jitkit.data.streams import opened, read_values
-from jitkit_converters.errors import JitkitError
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_MAX_AXES = 4
+MAGIC = re.compile(b"\0\0[%b][\1-\4]" % bytes(_DTYPES))
+"""Two zeros, the dtype, and the number of axes."""
 
 
-def is_idx(start: bytes) -> bool:
-    return len(start) >= 4 and start[:2] == b"\0\0" and start[2] in _DTYPES and 1 <= start[3] <= _MAX_AXES
+def axes_of(path: Path) -> int:
+    with opened(path) as stream:
+        return int(stream.read(4)[3])
 
 
 def read_idx(path: Path) -> np.ndarray:
     with opened(path) as stream:
         magic = stream.read(4)
-        if not is_idx(magic):
-            raise JitkitError(f"{path} does not start as an IDX file does. Download it again.")
         sizes = stream.read(4 * magic[3])
         if len(sizes) < 4 * magic[3]:
             raise EOFError

@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 _LUMA = (0.299, 0.587, 0.114)
 _OVERSHOOT = 0.25
 """How far past black and white float pixels may lie, as a share of white: bicubic resizing leaves them there."""
-_DIM = 32
+_DARK_MAX = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +175,7 @@ def _pixel_max(pixels: np.ndarray, source: str, settings: DataSettings, locator:
         pixel_max = 1.0
     else:
         pixel_max = 65535.0 if pixels.dtype == np.uint16 and highest.max() > 255 else 255.0
-    if pixel_max > 1 and 0 < highest.max() <= _DIM and lowest.min() < 0:
+    if pixel_max > 1 and 0 < highest.max() <= _DARK_MAX and lowest.min() < 0:
         slack = 0.0  # Standardised values, not dark bytes.
     if (outside := (lowest < -slack * pixel_max) | (highest > (1 + slack) * pixel_max)).any():
         index = int(outside.argmax())
@@ -184,7 +184,7 @@ def _pixel_max(pixels: np.ndarray, source: str, settings: DataSettings, locator:
             "Correct it, or give the value of white with --pixel-max. For values that are already normalised, "
             "pass --pixel-max 1 --normalize unit."
         )
-    if pixel_max > 1 and 0 < highest.max() <= _DIM:
+    if pixel_max > 1 and 0 < highest.max() <= _DARK_MAX:
         _log.warning(
             f"The brightest pixel of {source} is {highest.max():g}, and white is taken to be 255. "
             f"If it is {highest.max():g}, pass --pixel-max {highest.max():g}."
@@ -192,7 +192,7 @@ def _pixel_max(pixels: np.ndarray, source: str, settings: DataSettings, locator:
     return pixel_max
 
 
-def on_one_scale(splits: Mapping[str, Images]) -> dict[str, Images]:
+def unify_pixel_max(splits: Mapping[str, Images]) -> dict[str, Images]:
     """The splits of a data set, each with its `pixel_max`. Integers of one type share the highest: one may be dark."""
     rescaled = dict(splits)
     if len({images.pixel_max for images in splits.values()}) < 2:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from jitkit.data.images import on_one_scale
+from jitkit.data.images import unify_pixel_max
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import Images, Split
 from jitkit_converters.errors import JitkitError
@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class RawSplit:
     """One split as it is stored: numbers, names or rows of numbers for labels."""
 
     source: str
@@ -41,21 +41,21 @@ def number_in(text: str) -> float | None:
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
 
 
-def labelled(parts: Mapping[str, Part], settings: DataSettings) -> dict[str, Split]:
+def encode_labels(parts: Mapping[str, RawSplit], settings: DataSettings) -> dict[str, Split]:
     checked = [_one_label_each(part) for part in parts.values()]
     if len({part.labels.shape[1:] for part in checked}) > 1:
         shapes = ", ".join(f"{part.source} has {list(part.labels.shape)}" for part in checked)
         raise JitkitError(f"The splits store their labels in different shapes: {shapes}. Store them alike.")
     labels, classes = _Labels(checked).encode(settings.labels_as)
     pieces = torch.from_numpy(labels).split([len(part.labels) for part in checked])
-    images = on_one_scale({name: part.images for name, part in parts.items()})
+    images = unify_pixel_max({name: part.images for name, part in parts.items()})
     return {
         name: Split(part.source, images[name], piece, torch.arange(len(piece)), classes)
         for name, part, piece in zip(parts, checked, pieces, strict=True)
     }
 
 
-def _one_label_each(part: Part) -> Part:
+def _one_label_each(part: RawSplit) -> RawSplit:
     labels, source = part.labels, part.label_source or part.source
     if labels.ndim not in (1, 2) or 0 in labels.shape[1:] or labels.dtype.kind not in "buifUSO":
         raise JitkitError(
@@ -80,7 +80,7 @@ def text_of(value: object) -> str:
 class _Labels:
     """The labels of all splits in one array, so that each decision holds for all of them."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[RawSplit]) -> None:
         self.parts = parts
         self.classes = next((part.classes for part in parts if part.classes), None)
         if all(part.labels.dtype.kind in "buif" for part in parts):

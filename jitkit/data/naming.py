@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from pathlib import Path
 
 from jitkit_converters.errors import JitkitError, listed
 
@@ -34,19 +34,27 @@ class Name:
     """The other words, which tell data sets in one folder apart."""
 
 
-class Named(Protocol):
-    @property
-    def name(self) -> Name: ...
+@dataclass(frozen=True)
+class Entry:
+    """A file, or an array in one."""
+
+    name: Name
+    path: Path
+    kind: str | None = None
+    member: str | None = None
 
     @property
-    def source(self) -> str: ...
-
-
-NamedT = TypeVar("NamedT", bound=Named)
+    def source(self) -> str:
+        return str(self.path) if self.member is None else f"{self.path} [{self.member}]"
 
 
 def words_of(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
+
+
+def names_a_label(column: str) -> bool:
+    words = words_of(column)
+    return words == ["y"] or not {"label", "labels", "class", "target", "digit", "category"}.isdisjoint(words)
 
 
 def parse_name(*pieces: str) -> Name:
@@ -56,15 +64,15 @@ def parse_name(*pieces: str) -> Name:
     for words in map(words_of, pieces):
         split = next((SPLITS[word] for word in reversed(words) if word in SPLITS), split)
         role = next((name for name, known in _ROLES.items() if known.intersection(words)), role)
-        other += [word for word in words if not _is_telling(word)]
+        other += [word for word in words if not _is_keyword(word)]
     return Name(split, role, tuple(dict.fromkeys(other)))
 
 
-def _is_telling(word: str) -> bool:
+def _is_keyword(word: str) -> bool:
     return word in SPLITS or any(word in known for known in _ROLES.values()) or bool(_FORMAT_WORD.fullmatch(word))
 
 
-def one_dataset(found: Sequence[NamedT], wanted: str | None, where: object) -> dict[tuple[str, str | None], NamedT]:
+def one_dataset(found: Sequence[Entry], wanted: str | None, where: object) -> dict[tuple[str, str | None], Entry]:
     """One entry for each split and role. Of copies, such as a file and its .gz, the first is taken."""
     if wanted is not None:
         found = _matching(found, wanted, where)
@@ -72,24 +80,24 @@ def one_dataset(found: Sequence[NamedT], wanted: str | None, where: object) -> d
         if unused := [entry.source for entry in found if not entry.name.split and entry.name.role != "classes"]:
             _log.warning(f"Left out, as the name tells no split (train, val or test): {listed(unused)}.")
         found = [entry for entry in found if entry.name.split or entry.name.role == "classes"]
-    chosen: dict[tuple[str, str | None], NamedT] = {}
+    chosen: dict[tuple[str, str | None], Entry] = {}
     for entry in found:
         rival = chosen.setdefault((entry.name.split or "train", entry.name.role), entry)
         if rival.name.dataset != entry.name.dataset and entry.name.role != "classes":
             raise JitkitError(
                 f"{where} holds several data sets: {_datasets(found)}. Choose with --dataset NAME, or pass one file."
             )
-        if _meaning(rival.source) != _meaning(entry.source):
+        if _significant_words(rival.source) != _significant_words(entry.source):
             _log.warning(f"Left out {entry.source}, as {rival.source} takes its place. To use it, rename one of them.")
     return chosen
 
 
-def _meaning(source: str) -> set[str]:
+def _significant_words(source: str) -> set[str]:
     """The words in which copies of a file agree."""
     return {word for word in words_of(source) if not _FORMAT_WORD.fullmatch(word)}
 
 
-def _matching(found: Sequence[NamedT], wanted: str, where: object) -> list[NamedT]:
+def _matching(found: Sequence[Entry], wanted: str, where: object) -> list[Entry]:
     words = set(parse_name(wanted).dataset)
     exact = [entry for entry in found if words == set(entry.name.dataset)]
     if matching := exact or [entry for entry in found if words <= set(entry.name.dataset)]:
@@ -97,5 +105,5 @@ def _matching(found: Sequence[NamedT], wanted: str, where: object) -> list[Named
     raise JitkitError(f"{where} holds no data set {wanted!r}. Choose from {_datasets(found)}.")
 
 
-def _datasets(found: Sequence[Named]) -> str:
+def _datasets(found: Sequence[Entry]) -> str:
     return listed(sorted({repr("-".join(entry.name.dataset)) for entry in found}), most=12)

@@ -13,16 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from jitkit.data.streams import explaining_faults, opened, read_values
+from jitkit.data.streams import opened, read_values, translate_io_errors
 from jitkit_converters.errors import JitkitError
-
-
-def is_npy(start: bytes) -> bool:
-    return start.startswith(b"\x93NUMPY")
-
-
-def is_zip(start: bytes) -> bool:
-    return start.startswith((b"PK\3\4", b"PK\5\6"))
 
 
 def read_npy(path: Path) -> np.ndarray:
@@ -51,7 +43,7 @@ def read_member(path: Path, name: str) -> np.ndarray:
 
 @contextmanager
 def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    with explaining_faults(path):
+    with translate_io_errors(path):
         try:
             with zipfile.ZipFile(path) as archive:
                 yield archive

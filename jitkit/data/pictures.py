@@ -34,7 +34,7 @@ _SAMPLE = 64
 _DARK_INK = 64
 
 
-def is_picture(path: str) -> bool:
+def is_image_file(path: str) -> bool:
     try:
         with _opened(path):
             return True
@@ -42,7 +42,7 @@ def is_picture(path: str) -> bool:
         return False
 
 
-def read_pictures(paths: Sequence[str], source: str, settings: DataSettings) -> Images:
+def read_image_files(paths: Sequence[str], source: str, settings: DataSettings) -> Images:
     # The order is shuffled because a stride could fall in step with a pattern in the names.
     chosen = np.random.default_rng(0).permutation(len(paths))[:_SAMPLE]
     sample = [(pixels.shape, pixels.nbytes) for pixels in (_decode(paths[index], settings) for index in sorted(chosen))]

@@ -7,49 +7,38 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
 from jitkit.data import folders
-from jitkit.data.arrays import StoredArray, arrays_in, read_pairs, read_unlabelled
-from jitkit.data.csv.table import read_table
-from jitkit.data.detection import READABLE, kind_of
+from jitkit.data.arrays import arrays_in, read_pairs, read_unlabelled
+from jitkit.data.detection import ARRAY_KINDS, Kind, kind_of
 from jitkit.data.images import ArrayImages
 from jitkit.data.joined import JoinedImages
-from jitkit.data.labels import Part, labelled, text_of
-from jitkit.data.naming import Name, one_dataset, parse_name
-from jitkit.data.pictures import is_picture, read_pictures
+from jitkit.data.labels import RawSplit, encode_labels, text_of
+from jitkit.data.naming import Entry, Name, one_dataset, parse_name
+from jitkit.data.pictures import is_image_file, read_image_files
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import Data, Images, Split
+from jitkit.data.streams import READABLE
 from jitkit_converters.errors import JitkitError, listed
+
+if TYPE_CHECKING:
+    from jitkit.data.image_tables import ImageTable
 
 _log = logging.getLogger(__name__)
 
-_PACKED = r"(\.(gz|gzip|xz|bz2))*$"
-_ARRAY_FILE = re.compile(rf"(idx\d?([._ -][a-z]+)?|ubyte|\.np[yz])( ?\(\d+\))?(\.bin)?{_PACKED}", re.IGNORECASE)
-_TABLE_FILE = re.compile(rf"\.([ct]sv|tab){_PACKED}", re.IGNORECASE)
-_TEXT_FILE = re.compile(rf"\.(txt|dat){_PACKED}", re.IGNORECASE)
-_UNMARKED_FILE = re.compile(rf"^[^.]+(\.bin)?{_PACKED}", re.IGNORECASE)
-_FEW_PICTURES = 20
+_COMPRESSED = r"(\.(gz|gzip|xz|bz2))*$"
+_ARRAY_FILE = re.compile(rf"(idx\d?([._ -][a-z]+)?|ubyte|\.np[yz])( ?\(\d+\))?(\.bin)?{_COMPRESSED}", re.IGNORECASE)
+_TABLE_FILE = re.compile(rf"\.([ct]sv|tab){_COMPRESSED}", re.IGNORECASE)
+_TEXT_FILE = re.compile(rf"\.(txt|dat){_COMPRESSED}", re.IGNORECASE)
+_UNMARKED_FILE = re.compile(rf"^[^.]+(\.bin)?{_COMPRESSED}", re.IGNORECASE)
+_FEW_IMAGES = 20
 """A data set's folder may hold this many illustrations beside its tables or arrays."""
-
-
-@dataclass(frozen=True)
-class _File:
-    path: Path
-    steps: folders.Steps
-
-    @property
-    def source(self) -> str:
-        return str(self.path)
-
-    @property
-    def name(self) -> Name:
-        return parse_name(*self.steps, self.path.name)
 
 
 def load_data(path: str | os.PathLike[str], **options: Any) -> Data:
@@ -63,7 +52,7 @@ def load_data(path: str | os.PathLike[str], **options: Any) -> Data:
             raise JitkitError(f"--labels goes with one file of images, but {path} is a folder. Pass that file.")
         splits = _read_folder(path, settings)
     else:
-        splits = labelled(_read_file(path, settings), settings)
+        splits = encode_labels(_read_file(path, settings), settings)
     return Data(splits.get("train"), splits.get("val"), splits.get("test"))
 
 
@@ -76,11 +65,11 @@ def load_images(paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
     for kind, group in itertools.groupby(files, key=lambda file: file[0]):
         same = [file for _, file in group]
         if kind == "picture":
-            pieces.append(read_pictures(same, same[0], settings))
+            pieces.append(read_image_files(same, same[0], settings))
         elif kind == "table":
-            pieces += [read_table(Path(file), settings, needs_labels=False).images(settings) for file in same]
+            pieces += [_table(Path(file), settings, needs_labels=False).images() for file in same]
         else:
-            pieces += [read_unlabelled(Path(file), settings) for file in same]
+            pieces += [read_unlabelled(Path(file), kind, settings) for file in same]
     if not pieces:
         raise JitkitError("No images were given. Pass image files, folders or arrays.")
     return pieces[0] if len(pieces) == 1 else JoinedImages(pieces)
@@ -95,7 +84,7 @@ def from_arrays(
     if names and len(set(names)) < len(names):
         raise JitkitError("Two classes have the same name. Give each its own.")
     pixels = ArrayImages.of(_as_array(images), "the array", settings)
-    return labelled({"train": Part("the array", pixels, _as_array(labels), names)}, settings)["train"]
+    return encode_labels({"train": RawSplit("the array", pixels, _as_array(labels), names)}, settings)["train"]
 
 
 def _as_array(values: Any) -> np.ndarray:
@@ -117,15 +106,15 @@ def _existing(given: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _read_file(path: Path, settings: DataSettings) -> dict[str, Part]:
+def _read_file(path: Path, settings: DataSettings) -> dict[str, RawSplit]:
     kind = kind_of(path)
     if kind == "picture":
         raise JitkitError(f"{path} is one image, with no label. Use jitkit predict, or pass a folder of classes.")
     if kind == "table":
         if settings.labels is not None:
             raise JitkitError(f"--labels goes with an IDX or .npy file. For {path}, use --label-column.")
-        return read_table(path, settings).parts(settings, "train")
-    arrays = arrays_in(path)
+        return _table(path, settings).parts("train")
+    arrays = arrays_in(path, kind)
     if len(arrays) == 1:
         arrays = _with_partner(arrays[0], path, settings)
     elif settings.labels is not None:
@@ -134,36 +123,43 @@ def _read_file(path: Path, settings: DataSettings) -> dict[str, Part]:
     return parts if len(parts) > 1 else {"train": next(iter(parts.values()))}
 
 
-def _with_partner(array: StoredArray, path: Path, settings: DataSettings) -> list[StoredArray]:
+def _with_partner(array: Entry, path: Path, settings: DataSettings) -> list[Entry]:
     """A lone array with its labels, or its images: those that were named, or else the like-named ones beside it."""
     if settings.labels is not None:
         labels = _existing(settings.labels)
-        if kind_of(labels) != "arrays" or len(found := arrays_in(labels)) != 1:
+        if (kind := kind_of(labels)) not in ARRAY_KINDS or len(found := arrays_in(labels, kind)) != 1:
             raise JitkitError(f"--labels takes an IDX or .npy file with one array, and {labels} is none.")
         return [replace(array, name=Name(None, "images", ())), replace(found[0], name=Name(None, "labels", ()))]
     own = parse_name(path.name)
-    siblings = [_File(path.with_name(name), ()) for name in folders.walk(path.parent, depth=0)[()] if name != path.name]
+    siblings = [
+        Entry(parse_name(name), path.with_name(name))
+        for name in folders.walk(path.parent, depth=0)[()]
+        if name != path.name
+    ]
     alike = [file for file in siblings if (file.name.split, file.name.dataset) == (own.split, own.dataset)]
     return [array, *(other for other in _arrays_of(alike) if other.name.role != array.name.role)]
 
 
-def _arrays_of(files: Sequence[_File]) -> list[StoredArray]:
+def _arrays_of(files: Sequence[Entry]) -> list[Entry]:
     found = []
     for file in files:
-        if _ARRAY_FILE.search(file.path.name):
-            if kind_of(file.path) != "arrays":
-                raise JitkitError(f"{file.path} does not hold what its name says. Download or save it again.")
-            found += arrays_in(file.path, file.steps)
-        elif _UNMARKED_FILE.search(file.path.name) and parse_name(file.path.name).role and _holds_arrays(file.path):
-            found += arrays_in(file.path, file.steps)
+        named = _ARRAY_FILE.search(file.path.name)
+        if named or (_UNMARKED_FILE.search(file.path.name) and parse_name(file.path.name).role):
+            try:
+                if (kind := kind_of(file.path)) not in ARRAY_KINDS:
+                    raise JitkitError(f"{file.path} does not hold what its name says. Download or save it again.")
+            except JitkitError:
+                if named:
+                    raise
+            else:
+                found += arrays_in(file.path, kind, file.name)
     return found
 
 
-def _holds_arrays(path: Path) -> bool:
-    try:
-        return kind_of(path) == "arrays"
-    except JitkitError:
-        return False
+def _table(path: Path, settings: DataSettings, needs_labels: bool = True) -> ImageTable:
+    from jitkit.data.image_tables import ImageTable  # Arrow is slow to import.
+
+    return ImageTable(path, settings, needs_labels)
 
 
 def _read_folder(root: Path, settings: DataSettings) -> dict[str, Split]:
@@ -171,44 +167,44 @@ def _read_folder(root: Path, settings: DataSettings) -> dict[str, Split]:
     pictures = sum(folders.has_image_suffix(name) for names in tree.values() for name in names)
     picture_folders = sum(any(map(folders.has_image_suffix, names)) for steps, names in tree.items() if steps)
     files = [
-        _File(root.joinpath(*steps, name), steps)
+        Entry(parse_name(*steps, name), root.joinpath(*steps, name))
         for steps, names in tree.items()
         for name in names
         if not folders.has_image_suffix(name)
     ]
-    arrays = _arrays_of(files) if picture_folders < 2 or pictures <= _FEW_PICTURES else []
+    arrays = _arrays_of(files) if picture_folders < 2 or pictures <= _FEW_IMAGES else []
     tables = [file for file in files if _TABLE_FILE.search(file.path.name)]
     tables = tables or [file for file in files if _TEXT_FILE.search(file.path.name) and file.name.split]
     if arrays:
         parts = read_pairs(arrays, root, settings)
         if tables:
             _log.warning(f"Left out {listed([file.source for file in tables])}: arrays are read in place of tables.")
-    elif tables and picture_folders < 2 and pictures <= _FEW_PICTURES:
+    elif tables and picture_folders < 2 and pictures <= _FEW_IMAGES:
         parts = _read_tables(tables, root, settings)
-    elif pictures or any(is_picture(file.source) for file in files):
+    elif pictures or any(is_image_file(file.source) for file in files):
         parts = folders.read_folders(root, tree, settings)
         if settings.labels_as == "auto":
             settings = replace(settings, labels_as=folders.label_kind(parts))
     else:
         held = f"only {listed([file.path.name for file in files])}" if files else "no files"
         raise JitkitError(f"{root} holds no data: it has {held}. {READABLE} Unpack archives first.")
-    return labelled(parts, settings)
+    return encode_labels(parts, settings)
 
 
-def _read_tables(files: Sequence[_File], root: Path, settings: DataSettings) -> dict[str, Part]:
+def _read_tables(files: Sequence[Entry], root: Path, settings: DataSettings) -> dict[str, RawSplit]:
     chosen = one_dataset(files, settings.dataset, root)
     if len({split for split, _ in chosen}) < len(chosen):
         raise JitkitError(
             f"{root} has several tables for one split among {listed([file.path.name for file in files], most=6)}. "
             "Put the labels in a column beside the pixels, or pass one file."
         )
-    parts: dict[str, Part] = {}
+    parts: dict[str, RawSplit] = {}
     for (split, _), file in chosen.items():
         kind_of(file.path)
-        table = read_table(file.path, settings)
+        table = _table(file.path, settings)
         if table.labels is None and split != "train" and len(chosen) > 1:
             _log.warning(f"Left out {file.path}, which has no labels. jitkit predict takes such a file.")
-        elif parts.keys() & (read := table.parts(settings, split)).keys():
+        elif parts.keys() & (read := table.parts(split)).keys():
             raise JitkitError(f"{file.path} has rows for a split that another table fills. Pass one file.")
         else:
             parts |= read
@@ -217,7 +213,7 @@ def _read_tables(files: Sequence[_File], root: Path, settings: DataSettings) -> 
     return parts
 
 
-def _unlabelled_files(path: Path) -> list[tuple[str, str]]:
+def _unlabelled_files(path: Path) -> list[tuple[Kind, str]]:
     """Each with its kind."""
     if not path.is_dir():
         return [(kind_of(path), str(path))]

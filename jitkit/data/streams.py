@@ -17,6 +17,7 @@ import numpy as np
 
 from jitkit_converters.errors import JitkitError
 
+READABLE = "jitkit reads IDX, .npz, .npy and CSV files, and folders of images by class."
 MAX_ARRAY_BYTES = 64 << 30
 MAX_EXPANSION = 200
 ALWAYS_ALLOWED_BYTES = 256 << 20
@@ -27,7 +28,7 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"\xf
 
 
 @contextmanager
-def explaining_faults(source: object) -> Iterator[None]:
+def translate_io_errors(source: object) -> Iterator[None]:
     """Turn what the system and the decompressors raise into refusals."""
     try:
         yield
@@ -44,7 +45,7 @@ def explaining_faults(source: object) -> Iterator[None]:
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
     """The file's content, decompressed whatever its suffix says."""
-    with explaining_faults(path), ExitStack() as stack:
+    with translate_io_errors(path), ExitStack() as stack:
         stream: Any = stack.enter_context(path.open("rb"))
         for _ in range(2):  # Some browsers and servers gzip a gzipped file again.
             start = stream.read(8)
@@ -53,11 +54,6 @@ def opened(path: Path) -> Iterator[Any]:
                 if start.startswith(magic):
                     stream = stack.enter_context(decompressor(stream))
         yield stream
-
-
-def first_bytes(path: Path) -> bytes:
-    with opened(path) as stream:
-        return bytes(stream.read(512))
 
 
 def expands_too_far(size: int, stored: int) -> bool:

@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jitkit.data.reading import load_data, load_images
+from jitkit.data.settings import DataSettings
+from jitkit.data.tables.csv import CsvTable
 from jitkit_converters.errors import JitkitError
 from tests.support.data_samples import assert_holds, csv_rows, csv_text, pixels_of, sample, write_files
 
@@ -126,6 +128,36 @@ def test_legacy_encodings_are_reported_and_can_be_named(read, caplog):
     assert read(text.encode("cp1252")).train.classes == ("Bär", "Éland")
     assert "--encoding" in caplog.text
     assert read(text.encode("cp850"), encoding="cp850").train.classes == ("Bär", "Éland")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("names", [("a", "b", "€"), ("狗", "猫", "鸟"), ("кот", "пёс", "ёж")])
+def test_few_letters_among_digits_keep_their_encoding(read, caplog, encoding, names):
+    text = csv_text(csv_rows(X, np.array(names)[Y], header=False))
+    assert read(text.encode(encoding)).train.classes == names
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_letter_far_down_decides_the_encoding(read, encoding):
+    text = csv_text(csv_rows(sample(900)[0], ["cat"] * 899 + ["Bär"]))
+    assert read(text.encode(encoding)).train.classes == ("Bär", "cat")
+
+
+def test_quoted_cells_and_uneven_padding_read_the_same(read):
+    cells = ['5" disk', '"a, ""b"""', ' "two\nlines"']
+    rows = [[cells[int(row[0])], *row[1:], *["", '""'][: line % 3]] for line, row in enumerate(BODY)]
+    split = read([HEADER, *rows]).train
+    assert_holds(split, X, Y)
+    assert split.classes == ('5" disk', 'a, "b"', "two\nlines")
+
+
+def test_a_table_gives_named_columns_of_numbers_and_text(tmp_path):
+    write_files(tmp_path, {"d.csv": "Birds\nkind;mass;wing;age\nemu;31,5;2;7\nkiwi;2,25;0;3\n"})
+    table = CsvTable(tmp_path / "d.csv", DataSettings())
+    assert (table.names, table.text_columns) == (["kind", "mass", "wing", "age"], [0])
+    read = [array.tolist() for array in table.read([3, 1], [0])]
+    assert read == [[3, 4], [[7, 31.5], [3, 2.25]], [["emu"], ["kiwi"]]]
 
 
 def test_left_out_lines_are_reported(read, caplog):

@@ -11,6 +11,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 
 from jitkit.data.reading import load_data
 from tests.support.data_samples import csv_rows, csv_text, idx_bytes, picture_bytes, sample, write_files
@@ -48,6 +49,8 @@ def measure(write, blocks):
         load_data(folder)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
+    if write is write_csv:
+        peak += pyarrow.default_memory_pool().max_memory()
     return seconds, peak / (blocks * BLOCK_IMAGES.nbytes)
 
 
