@@ -56,15 +56,15 @@ def opened(path: Path) -> Iterator[Any]:
         yield stream
 
 
-def expands_too_far(size: int, stored: int) -> bool:
-    return size > min(MAX_ARRAY_BYTES, max(ALWAYS_ALLOWED_BYTES, stored * MAX_EXPANSION))
+def expansion_limit(stored: int) -> int:
+    return min(MAX_ARRAY_BYTES, max(ALWAYS_ALLOWED_BYTES, stored * MAX_EXPANSION))
 
 
 def read_values(stream: Any, shape: tuple[int, ...], dtype: np.dtype[Any], source: str, stored: int) -> np.ndarray:
     """The rest of `stream`, which takes `stored` bytes on disk, as an array. No second copy is made."""
     size = math.prod(shape) * dtype.itemsize
     claim = f"{source}: its header claims {' x '.join(map(str, shape)) or 1} values ({size:,} bytes)"
-    if expands_too_far(math.prod(max(axis, 1) for axis in shape) * dtype.itemsize, stored):
+    if math.prod(max(axis, 1) for axis in shape) * dtype.itemsize > expansion_limit(stored):
         raise JitkitError(
             f"{claim}, more than a file of {stored:,} bytes can hold within jitkit's limits. "
             "Download it again or, if it is sound and compressed, unpack it first."

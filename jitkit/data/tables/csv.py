@@ -55,7 +55,8 @@ class CsvTable:
         )
         if len(rows) <= self.has_header:
             raise self._empty()
-        self._header, names = (head.pop(0), rows.pop(0)) if self.has_header else (None, [])
+        self._header = head.pop(0) if self.has_header else None
+        names = rows.pop(0) if self.has_header else []
         self._records = itertools.chain(head, records)
         self.width = _usual_width(rows)
         rows = [row for row in rows if len(row) == self.width][:_SAMPLE_ROWS]
@@ -71,13 +72,13 @@ class CsvTable:
 
         A lone numeric column may hold several numbers in each cell, with spaces between them.
         """
-        buffer, dtype, width = bytearray(), np.dtype(np.uint8), 0
-        lines, strings = [], []
+        dtype: type = np.uint8
+        buffer, width, lines, strings = bytearray(), 0, [], []
         for block in self._blocks():
             columns = cells_of(block, self._delimiter)
             numbers = self._numbers([columns[column] for column in numeric], numeric, block, width)
-            if dtype == np.uint8 and not np.array_equal(numbers, numbers.clip(0, 255).round()):
-                buffer, dtype = bytearray(np.frombuffer(buffer, dtype).astype(np.float32)), np.dtype(np.float32)
+            if dtype is np.uint8 and not np.array_equal(numbers, numbers.clip(0, 255).round()):
+                buffer, dtype = bytearray(np.frombuffer(buffer, dtype).astype(np.float32)), np.float32
             buffer += numbers.astype(dtype).tobytes()
             width = numbers.shape[1]
             lines.append(np.array([record.line for record in block]))

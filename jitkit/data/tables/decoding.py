@@ -11,7 +11,7 @@ from typing import Any
 
 import charset_normalizer
 
-from jitkit.data.streams import READABLE, expands_too_far, opened
+from jitkit.data.streams import READABLE, expansion_limit, opened
 from jitkit_converters.errors import JitkitError
 
 _log = logging.getLogger(__name__)
@@ -23,9 +23,9 @@ _SAMPLE_BYTES = 1 << 14
 
 
 def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
-    stored, seen, warned = path.stat().st_size, 0, False
+    limit, seen, warned = expansion_limit(path.stat().st_size), 0, False
     with opened(path) as stream:
-        chosen = encoding or _encoding_of(_sample(stream, stored))
+        chosen = encoding or _encoding_of(_sample(stream, limit))
         stream.seek(0)
         try:
             text = io.TextIOWrapper(stream, chosen, errors="replace")
@@ -34,7 +34,7 @@ def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
                     raise JitkitError(f"{path} is damaged, or of a kind that jitkit does not know. {READABLE}")
                 if len(line) == MAX_LINE_CHARACTERS:
                     raise JitkitError(f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters. Use .npz.")
-                if expands_too_far(seen := seen + len(line), stored):
+                if (seen := seen + len(line)) > limit:
                     raise JitkitError(f"{path} expands beyond jitkit's limits. If it is sound, unpack it first.")
                 if not warned and (warned := "\ufffd" in line or (chosen == "Windows-1252" and not encoding)):
                     _log.warning(f"{path} is read as {chosen}, which may garble its text. If so, pass --encoding NAME.")
@@ -50,10 +50,10 @@ def _encoding_of(sample: bytes) -> str:
     return plainest.encoding.replace("latin_1", "Windows-1252")
 
 
-def _sample(stream: Any, stored: int) -> bytes:
+def _sample(stream: Any, limit: int) -> bytes:
     """The first block that is not ASCII, or else the first of all."""
     first = block = bytearray(stream.read(_SAMPLE_BYTES))
-    while block and block.isascii() and not expands_too_far(stream.tell(), stored):
+    while block and block.isascii() and stream.tell() <= limit:
         block = bytearray(stream.read(_SAMPLE_BYTES))
     while not block[-2:].isascii() and len(block) < MAX_LINE_CHARACTERS and (more := stream.read(4)):
         block += more  # So that it does not end within a character.
