@@ -12,23 +12,23 @@ if TYPE_CHECKING:
     from jitkit.checks.doctor.gradients import check_gradients as check_gradients
     from jitkit.checks.values import intermediates as intermediates
     from jitkit.core.progress import Progress as Progress
+    from jitkit.core.results import Epoch as Epoch
+    from jitkit.core.results import Evaluation as Evaluation
+    from jitkit.core.results import Prediction as Prediction
     from jitkit.data.reading import from_arrays as from_arrays
     from jitkit.data.reading import load_data as load_data
     from jitkit.data.reading import load_images as load_images
     from jitkit.data.split import Data as Data
     from jitkit.data.split import Split as Split
     from jitkit.inference.evaluation import evaluate as evaluate
-    from jitkit.inference.prediction import Prediction as Prediction
     from jitkit.inference.prediction import predict as predict
     from jitkit.model import Model as Model
     from jitkit.model import load as load
     from jitkit.saving import Saved as Saved
     from jitkit.saving import save as save
     from jitkit.saving.weights import load_weights as load_weights
-    from jitkit.tasks.metrics import Evaluation as Evaluation
     from jitkit.training.fit import fit as fit
     from jitkit.training.history import DivergedError as DivergedError
-    from jitkit.training.history import Epoch as Epoch
     from jitkit.training.history import History as History
     from jitkit_converters.protocol import Finding as Finding
 
@@ -38,13 +38,13 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "Data": "jitkit.data.split",
     "DivergedError": "jitkit.training.history",
-    "Epoch": "jitkit.training.history",
-    "Evaluation": "jitkit.tasks.metrics",
+    "Epoch": "jitkit.core.results",
+    "Evaluation": "jitkit.core.results",
     "Finding": "jitkit_converters.protocol",
     "History": "jitkit.training.history",
     "GradientCheck": "jitkit.checks.doctor.gradients",
     "Model": "jitkit.model",
-    "Prediction": "jitkit.inference.prediction",
+    "Prediction": "jitkit.core.results",
     "Progress": "jitkit.core.progress",
     "Saved": "jitkit.saving",
     "Split": "jitkit.data.split",

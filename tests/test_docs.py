@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import jitkit
+from jitkit.tasks.kinds import TASKS
 from jitkit.training.recipe import Recipe
 from tests.support import command_page
 from tests.support.samples import DIGITS, bars, onnx_file, run
@@ -49,7 +50,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("jitkit_converters.onnx.ops.registry.OPERATORS", copied_operators())
-    names = {}
+    monkeypatch.setattr("jitkit.tasks.kinds.TASKS", tasks := dict(TASKS))
+    monkeypatch.setattr("jitkit.tasks.binding.TASKS", tasks)
+    names = {"__name__": "builtins"}
     for language, code in examples(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)

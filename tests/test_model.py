@@ -50,7 +50,7 @@ def test_a_missing_device_is_refused():
 @pytest.mark.parametrize("name", ["record-1.onnx", "record-1.pt"])
 def test_a_stored_record_of_version_1_opens_whole(fixtures, name):
     record = metadata_of(jitkit.load(fixtures / "stored" / name))
-    assert record == ModelMetadata(PRESETS["mnist"], (64,), ("a", "b", "c", "d"), "cross-entropy")
+    assert record == ModelMetadata(vars(PRESETS["mnist"]), (64,), ("a", "b", "c", "d"), "cross-entropy")
 
 
 @pytest.mark.parametrize("text", ['{"version": 99}', "{", "[]", '{"version": 1, "classes": [1]}'])

@@ -29,35 +29,35 @@ class Head:
     width: int
 
 
-def find_head(model: nn.Module, inputs: tuple[Any, ...], ending: OutputSpec) -> Head | None:
+def find_head(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec) -> Head | None:
     """None where no layer of its own makes the scores."""
     candidates = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
-    if ending.num_classes > 1:
-        candidates = {name: p for name, p in candidates.items() if ending.num_classes in p.shape}
+    if output.num_classes > 1:
+        candidates = {name: p for name, p in candidates.items() if output.num_classes in p.shape}
     with unchanged(model), requiring_grad(model, candidates.values()), torch.enable_grad():
         model.eval()
-        logits = ending.logits(model, *inputs)
+        logits = output.logits(model, *inputs)
         if not logits.requires_grad:
             return None
-        axes = _by_gradient(logits, candidates) if ending.num_classes > 1 else _nearest(logits, candidates)
+        axes = _by_gradient(logits, candidates) if output.num_classes > 1 else _nearest(logits, candidates)
     return (
-        Head(axes, ending.num_classes) if any(candidates[name].numel() > ending.num_classes for name in axes) else None
+        Head(axes, output.num_classes) if any(candidates[name].numel() > output.num_classes for name in axes) else None
     )
 
 
-def required_head(model: nn.Module, inputs: tuple[Any, ...], ending: OutputSpec) -> Head:
-    head = find_head(model, inputs, ending)
+def required_head(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec) -> Head:
+    head = find_head(model, inputs, output)
     if head is None:
         raise JitkitError(
             f"Cannot find the last layer of {name_of(model)}: no dense layer or convolution of its own makes its "
-            f"{ending.num_classes} outputs. `jitkit inspect` lists the parameters, and --freeze picks among them."
+            f"{output.num_classes} outputs. `jitkit inspect` lists the parameters, and --freeze picks among them."
         )
     return head
 
 
-def replace_head(model: nn.Module, inputs: tuple[Any, ...], ending: OutputSpec, width: int, seed: int) -> None:
+def replace_head(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec, width: int, seed: int) -> None:
     """Give `model` a fresh last layer with `width` outputs, in place."""
-    head = required_head(model, inputs, ending)
+    head = required_head(model, inputs, output)
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     axes, names = dict(head.axes), {id(tensor): name for name, tensor in tensors.items()}
     for layer in batch_norms(model, inputs):
@@ -72,7 +72,7 @@ def replace_head(model: nn.Module, inputs: tuple[Any, ...], ending: OutputSpec, 
     else:
         state.loaded = state.loaded.source_file.resize_head(model, fresh, head.width, width)
         state.metadata = replace(state.metadata, classes=None, loss=None)
-    _check_resized(model, inputs, ending, width)
+    _check_resized(model, inputs, output, width)
 
 
 def _by_gradient(logits: Tensor, candidates: dict[str, nn.Parameter]) -> dict[str, int]:
@@ -123,15 +123,15 @@ def _fresh(old: Tensor, axis: int, width: int, generator: torch.Generator) -> Te
     fan_in = old.numel() // old.shape[axis]
     if fan_in == 1:
         # The old mean favours no class, and suits a bias, a scale and a variance alike.
-        return old.mean().expand(shape).clone()
+        return old.new_full(shape, float(old.mean()))
     # Small weights, so that the first steps do not push the body towards a random head.
     return ((torch.rand(shape, generator=generator) * 2 - 1) * 0.1 / math.sqrt(fan_in)).to(old)
 
 
-def _check_resized(model: nn.Module, inputs: tuple[Any, ...], ending: OutputSpec, width: int) -> None:
+def _check_resized(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec, width: int) -> None:
     try:
         with evaluating(model):
-            shape = ending.scores(model(*inputs)).shape
+            shape = output.scores(model(*inputs)).shape
     except Exception as error:  # Stored code can raise anything.
         problem = str(error)
     else:
@@ -139,5 +139,5 @@ def _check_resized(model: nn.Module, inputs: tuple[Any, ...], ending: OutputSpec
             return
         problem = f"it returns the shape {list(shape)}"
     raise JitkitError(
-        f"{name_of(model)} repeats its {ending.num_classes} outputs where --new-head cannot follow: {problem}"
+        f"{name_of(model)} repeats its {output.num_classes} outputs where --new-head cannot follow: {problem}"
     )

@@ -18,16 +18,14 @@ from jitkit.core.difference import difference
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
 from jitkit.core.state import find_state, metadata_of
-from jitkit.data.split import Data
+from jitkit.data.sources import sources_of
+from jitkit.data.split import Data, Split
 from jitkit.inference.runtimes import open_runtime
-from jitkit.modalities.image.layout import choose_layout
-from jitkit.modalities.image.presets import Sample
+from jitkit.modalities.options import PreprocessOptions
 from jitkit.probing.inputs import GivenShapes, working_inputs
 from jitkit.probing.running import cloned, spelled_inputs
 from jitkit.probing.samples import samples_for, varied
 from jitkit.saving.verification import flat_outputs
-from jitkit.tasks.batches import ImageBatches
-from jitkit.tasks.binding import PreprocessOptions, choose_preprocessing, image_ending
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.export.errors import first_line
 from jitkit_converters.formats import by_suffix
@@ -84,20 +82,20 @@ def compare(
     second: str | os.PathLike[str],
     data: Data | None = None,
     *,
-    feeding: PreprocessOptions | None = None,
+    options: PreprocessOptions | None = None,
     tolerance: float | None = None,
     batch_size: int = 256,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> Comparison:
     """Run both files on the same inputs: the test split of `data`, or made-up ones. A .py file is run as Python."""
-    feeding, progress = feeding or PreprocessOptions(), progress or Progress()
+    options, progress = options or PreprocessOptions(), progress or Progress()
     sides = _open(Path(first), progress), _open(Path(second), progress)
     batches: Iterable[tuple[Any, ...]]
     if data is None:
-        batches = _made_up(sides, feeding.shapes, seed)
+        batches = _made_up(sides, options.shapes, seed)
     else:
-        batches = _from_data(sides, data, feeding, batch_size, progress)
+        batches = _from_data(sides, data, options, batch_size, progress)
     tolerance = max(tolerances.of_conversion(side.model) for side in sides) if tolerance is None else tolerance
     result = Comparison(0.0, 0.0, tolerance, None, 0, (sides[0].runtime, sides[1].runtime))
     with ExitStack() as stack:
@@ -135,20 +133,15 @@ def _made_up(sides: tuple[_Side, _Side], shapes: GivenShapes, seed: int) -> list
 
 
 def _from_data(
-    sides: tuple[_Side, _Side], data: Data, feeding: PreprocessOptions, batch_size: int, progress: Progress
+    sides: tuple[_Side, _Side], data: Data, options: PreprocessOptions, batch_size: int, progress: Progress
 ) -> Iterator[tuple[Any, ...]]:
-    split = next(split for split in (data.test, data.val, data.train) if split is not None)
+    *_, split = sources_of(data, batch_size).values()
+    assert isinstance(split, Split)
     model = max((side.model for side in sides), key=lambda m: (bool(metadata_of(m).normalization), bool(find_state(m))))
-    layout = choose_layout(model, split.images.shape, feeding.shapes, progress)
-    try:
-        ending = image_ending(model, layout, feeding, 0, progress)
-    except JitkitError:
-        ending = None  # Only a classifier's accuracy can pick a preset, and any will do to compare others.
-    if ending is None and feeding.normalize == "auto" and feeding.mean is None and feeding.std is None:
-        feeding = replace(feeding, normalize=metadata_of(model).normalization or "unit")
-    sample = Sample.of(split, layout, labelled=False)
-    preprocessing = choose_preprocessing(model, layout, ending, feeding, sample, progress)  # type: ignore[arg-type]
-    return (batch.inputs for batch in ImageBatches(split, preprocessing, batch_size, torch.device("cpu")).epoch())
+    # Whatever the task is, any sound way to feed them will do to compare two files.
+    preprocessor = infer_preprocessor(model, split, options, progress).calibrated(model, split, lambda: None, progress)
+    pieces = torch.arange(len(split)).split(batch_size)
+    return (preprocessor.inputs(split, piece, torch.device("cpu")) for piece in pieces)
 
 
 def _measure(sides: tuple[_Side, _Side], batches: Iterable[tuple[Any, ...]], result: Comparison) -> Comparison:

@@ -46,13 +46,13 @@ def command(
     from jitkit.checks.compare import compare
     from jitkit.cli.console import Console
     from jitkit.data.reading import load_data
-    from jitkit.tasks.binding import PreprocessOptions
+    from jitkit.modalities.options import PreprocessOptions
 
     result = compare(
         first,
         second,
         None if data is None else load_data(data, **data_settings),
-        feeding=PreprocessOptions(normalize, mean, std, list(input_shapes)),
+        options=PreprocessOptions(input_shape=list(input_shapes), normalize=normalize, mean=mean, std=std),
         tolerance=tolerance,
         batch_size=batch_size,
         seed=seed,

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-import click
+import rich.console
+import rich.progress
 
 from jitkit.cli import output
 from jitkit.core.progress import Progress
-
-if TYPE_CHECKING:
-    from jitkit.tasks.metrics import Evaluation
-    from jitkit.training.history import Epoch
+from jitkit.core.results import Epoch, Evaluation, Metric
 
 _ROWS = 24
-_BAR = 30
-_REDRAW_SECONDS = 0.1
 _LOG_SECONDS = 15
 """Where standard error is a file, the bar is written as a line this often."""
 
@@ -28,9 +22,18 @@ _LOG_SECONDS = 15
 class Console(Progress):
     def __init__(self) -> None:
         self.choices: dict[str, str] = {}
-        self._live = sys.stderr.isatty()
-        self._start = (0, 0, 0.0)
-        self._drawn_at = 0.0
+        self._monitor: Sequence[Metric] = ()
+        self._bar = rich.progress.Progress(
+            "{task.description}",
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TimeRemainingColumn(),
+            console=rich.console.Console(stderr=True),
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        )
+        self._logged_at = 0.0
 
     def chose(self, what: str, value: object, reason: str) -> None:
         if self.choices.get(what) != str(value):
@@ -38,7 +41,7 @@ class Console(Progress):
             output.note(f"{what.capitalize()}: {value} ({reason})")
 
     def warn(self, message: str) -> None:
-        self._clear()
+        self.clear()
         output.warn(message)
 
     def parameters(self, rows: Sequence[tuple[str, tuple[int, ...], str]]) -> None:
@@ -53,35 +56,30 @@ class Console(Progress):
         output.note(f"{counts.total():,} parameters in {len(rows)} tensors: {parts}")
 
     def starting(self, result: Evaluation) -> None:
-        output.note(f"Before training: {headline(result)} on {result.samples:,} test samples, on {result.device}")
+        self._monitor = result.legend[:1]
+        output.note(f"Before training: {result.headline()} on {result.samples:,} test samples, on {result.device}")
 
     def step(self, epoch: int, done: int, total: int) -> None:
-        now = time.monotonic()
-        if epoch != self._start[0]:
-            self._start, self._drawn_at = (epoch, done, now), now
-        if now - self._drawn_at < (_REDRAW_SECONDS if self._live else _LOG_SECONDS) or done == self._start[1]:
-            return
-        self._drawn_at = now
-        left = (now - self._start[2]) / (done - self._start[1]) * (total - done)
-        bar = ("#" * (_BAR * done // total)).ljust(_BAR, "-")
-        self._clear()
-        click.echo(f"Epoch {epoch} [{bar}] {done}/{total}, {left:.0f} s left", err=True, nl=not self._live)
+        bar, now = self._bar, time.monotonic()
+        if not bar.tasks:
+            bar.add_task(f"Epoch {epoch}", total=total, completed=done)
+            self._logged_at = now
+        bar.update(bar.task_ids[0], completed=done)
+        if bar.console.is_terminal:
+            bar.start()
+        elif now - self._logged_at > _LOG_SECONDS:
+            self._logged_at = now
+            bar.console.print(bar.get_renderable())
 
     def epoch(self, epoch: Epoch) -> None:
-        self._clear()
-        parts = [f"loss {epoch.loss:.4f}"]
-        if epoch.val_accuracy is not None:
-            parts.append(f"validation accuracy {epoch.val_accuracy:.2%}")
-        elif epoch.val_loss is not None:
-            parts.append(f"validation loss {epoch.val_loss:.4f}")
-        output.note(f"Epoch {epoch.epoch}: {', '.join(parts)}, {epoch.seconds:.1f} s")
+        self.clear()
+        parts = [metric.shown(epoch.metrics[metric.name]) for metric in self._monitor if metric.name in epoch.metrics]
+        parts = parts or [f"loss {loss:.4f}" for loss in [epoch.val_loss] if loss is not None]
+        validation = "".join(f", validation {part}" for part in parts)
+        output.note(f"Epoch {epoch.epoch}: loss {epoch.loss:.4f}{validation}, {epoch.seconds:.1f} s")
 
-    def _clear(self) -> None:
-        if self._live:
-            click.echo("\r" + " " * (_BAR + 48) + "\r", err=True, nl=False)
-
-
-def headline(result: Evaluation) -> str:
-    if result.accuracy is not None:
-        return f"accuracy {result.accuracy:.2%}, loss {result.loss:.4f}"
-    return f"loss {result.loss:.4g}, mean absolute error {result.mean_absolute_error:.4g}"
+    def clear(self) -> None:
+        """Take the bar away, and give the cursor back."""
+        self._bar.live.stop()
+        for task in self._bar.task_ids:
+            self._bar.remove_task(task)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from jitkit.cli import options, output, process
-from jitkit.cli.console import Console, headline
+from jitkit.cli.console import Console
 from jitkit.cli.data_options import data_options
+from jitkit.core.sections import Confusion, Table
 from jitkit_converters.errors import JitkitError
 
 if TYPE_CHECKING:
-    from jitkit.tasks.metrics import Evaluation
+    from jitkit.inference.evaluation import Measured
 
-_CLASS_ROWS = 50
+_MOST_ROWS = 50
 _CONFUSION_COLUMNS = 20
 
 
@@ -29,7 +29,7 @@ _CONFUSION_COLUMNS = 20
 @options.runtime_option
 @options.batch_size_option
 @click.option("--top-k", type=click.IntRange(1), metavar="K", default=5, show_default=True, help="For top-k accuracy.")
-@options.feeding_options
+@options.binding_options
 @options.loss_option
 @options.device_option
 @click.option("--report", type=options.FILE, metavar="FILE.html", help="Write a page about the result.")
@@ -42,7 +42,9 @@ def command(
     from jitkit.core.atomic import check_writable
     from jitkit.data.reading import load_data
     from jitkit.data.split import Data
-    from jitkit.inference.evaluation import evaluate, measured_split
+    from jitkit.inference.evaluation import measure_data
+    from jitkit.inference.runtimes import open_runtime
+    from jitkit.modalities.options import Options
     from jitkit.reports.page import write_report
     from jitkit_converters.detection import detect
 
@@ -56,29 +58,28 @@ def command(
             raise JitkitError(f"{data} has no {split} split, only {' and '.join(present)}.")
         splits = Data(train=splits.train, test=getattr(splits, split))
     process.keep_freed_memory()
-    result = evaluate(model, splits, progress=Console(), **settings)
-    _show(result)
+    asked, console = Options.taken_from(settings), Console()
+    runtime = open_runtime(model, settings["runtime"], settings["device"], console)
+    measured = measure_data(runtime, splits, asked, settings["batch_size"], console)
+    _show(measured)
     if report is not None:
-        write_report(report, f"{model.name} on {data.resolve().name}", result, measured_split(splits))
+        write_report(report, f"{model.name} on {data.resolve().name}", measured)
         output.say(f"Report: {report}")
-    return {name: value for name, value in asdict(result).items() if name != "mistakes"}
+    return measured.result.as_json()
 
 
-def _show(result: Evaluation) -> None:
-    if result.classes and len(result.classes) <= _CLASS_ROWS:
-        rows = [(c.name, f"{c.samples:,}", _percent(c.precision), _percent(c.recall)) for c in result.classes]
-        output.say(output.table(("Class", "Samples", "Precision", "Recall"), rows, "<>>>") + "\n")
-    if result.confusion and len(result.confusion) <= _CONFUSION_COLUMNS:
-        names = [item.name for item in result.classes]
-        matrix = [(name, *row) for name, row in zip(names, result.confusion, strict=True)]
-        header = ("True \\ predicted", *(name[:8] for name in names))
-        output.say(output.table(header, matrix, "<" + ">" * len(names)) + "\n")
-    if len(result.classes) > _CONFUSION_COLUMNS:
-        output.say("With this many classes, --json and --report give the details.")
-    top = f", top-{result.top_k} {result.top_k_accuracy:.2%}" if result.top_k_accuracy is not None else ""
-    summary = f"{headline(result)}{top} on {result.samples:,} samples, in {result.runtime} on {result.device}"
-    output.say(summary[0].upper() + summary[1:])
-
-
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
+def _show(measured: Measured) -> None:
+    for section in measured.sections():
+        if isinstance(section, Table) and len(section.rows) <= _MOST_ROWS:
+            output.say(output.table(section.header, section.rows, "<".ljust(len(section.header), ">")) + "\n")
+        elif isinstance(section, Confusion) and len(section.names) <= _CONFUSION_COLUMNS:
+            header = ("True \\ predicted", *(name[:8] for name in section.names))
+            rows = [(name, *row) for name, row in zip(section.names, section.counts, strict=True)]
+            output.say(output.table(header, rows, "<".ljust(len(header), ">")) + "\n")
+        else:
+            output.say(f"{section.title}: too large to print; --json and --report give the details.")
+    result = measured.result
+    figures = ", ".join(f"{label} {value}" for label, value in result.figures().items())
+    output.say(
+        f"{figures[0].upper()}{figures[1:]} on {result.samples:,} samples, in {result.runtime} on {result.device}"
+    )

@@ -17,6 +17,7 @@ from jitkit.modalities.image.normalization import PRESETS
 from jitkit_converters.errors import JitkitError
 
 Command = Callable[..., Any]
+_TASK_HELP = "classification or regression. auto takes the file's record, else what the model and the data show."
 
 FILE = click.Path(path_type=Path, readable=False)
 """A path that click does not check: a missing file is a refusal (status 1) with its own message, not wrong usage."""
@@ -96,6 +97,14 @@ def _shapes(context: click.Context, parameter: click.Parameter, texts: tuple[str
     return texts
 
 
+def _task(context: click.Context, parameter: click.Parameter, name: str) -> str:
+    if name != "auto":
+        from jitkit.tasks.kinds import TASKS
+
+        click.Choice(["auto", *TASKS]).convert(name, parameter, context)
+    return name
+
+
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda function: functools.reduce(lambda wrapped, option: option(wrapped), reversed(options), function)
 
@@ -128,7 +137,8 @@ normalize_options = together(
     click.option("--mean", callback=numbers, help="Subtract this from pixels in 0..1; one number, or one a channel."),
     click.option("--std", callback=numbers, help="Then divide by this."),
 )
-feeding_options = together(
+binding_options = together(
+    click.option("--task", default="auto", metavar="NAME", callback=_task, help=_TASK_HELP),
     normalize_options,
     _input_shape("--input-shape"),
     click.option("--output-index", type=click.IntRange(0), metavar="N", help="Which output holds the scores, from 0."),

@@ -1,5 +1,6 @@
 """Printing. Results go to standard output; progress, warnings and errors go to standard error."""
 
+import io
 import json
 import math
 import unicodedata
@@ -7,7 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
-from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 _CONTROLS = ("Cc", "Cs", "Zl", "Zp")
 _DIRECTION_MARKS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
@@ -41,14 +44,21 @@ def show_findings(findings: Iterable[Any]) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> str:
     """Columns of text. `align` has a "<" or ">" for each; the default is "<"."""
-    cells = [[plain(cell).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    sides = align.ljust(len(header))
+    columns = (
+        Column(_cell(name), justify="right" if side == ">" else "left")
+        for name, side in zip(header, sides, strict=True)
+    )
+    grid = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*map(_cell, row))
+    # So wide that no name is wrapped or cut, wherever the text goes.
+    Console(file=(text := io.StringIO()), width=1 << 20, color_system=None).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
-    def padded(cell: str, width: int, side: str) -> str:
-        gap = " " * (width - cell_len(cell))
-        return gap + cell if side == ">" else cell + gap
 
-    return "\n".join("  ".join(map(padded, row, widths, align.ljust(len(widths)))).rstrip() for row in cells)
+def _cell(value: object) -> Text:
+    return Text(plain(value).replace("\n", "\\n"))
 
 
 def print_json(result: dict[str, Any]) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from jitkit.cli import options, output, process
-from jitkit.cli.console import Console, headline
+from jitkit.cli.console import Console
 from jitkit.cli.data_options import data_options
 from jitkit.cli.recipe_options import recipe_of, recipe_options
 from jitkit.core.progress import Silent
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     "-o", "--output", "target", type=options.FILE, required=True, help="Where to save; its suffix is the format."
 )
 @recipe_options
-@options.feeding_options
+@options.binding_options
 @options.loss_option
 @options.device_option
 @click.option("--checkpoint-dir", type=options.FILE, help="Keep the run's state in this folder.")
@@ -49,20 +49,19 @@ def train(
     target: Path,
     recipe: Recipe,
     device: str,
-    loss: str = "auto",
     checkpoint_dir: Path | None = None,
     resume: bool = False,
     report: Path | None = None,
     tensorboard: Path | None = None,
     data_settings: dict[str, Any] | None = None,
-    **feeding: Any,
+    **binding: Any,
 ) -> dict[str, Any]:
     from jitkit.core.atomic import check_writable
     from jitkit.data.reading import load_data
+    from jitkit.modalities.options import Options
     from jitkit.model import findings_of, load
     from jitkit.reports.curves import logged_to
     from jitkit.reports.page import write_report
-    from jitkit.tasks.binding import PreprocessOptions
     from jitkit.training import distributed
     from jitkit.training.job import Request
     from jitkit.training.tuning import tune
@@ -78,46 +77,29 @@ def train(
         splits = load_data(data, **(data_settings or {}))
         if recipe.fast:
             process.keep_freed_memory()
-        request = Request(recipe, PreprocessOptions(**feeding), loss, checkpoint_dir, console if first else Silent())
-        tuned = tune(loaded, splits, target, request, resume, log)
+        request = Request(recipe, Options(**binding), checkpoint_dir, console if first else Silent())
+        try:
+            tuned = tune(loaded, splits, target, request, resume, log)
+        finally:
+            console.clear()
     if tuned is None:
         return {}
     _show(tuned)
     if report is not None:
         title = f"{model.name} on {data.resolve().name}"
-        write_report(report, title, tuned.after, tuned.test, tuned.before, tuned.history)
+        write_report(report, title, tuned.after, tuned.before, tuned.history)
         output.say(f"Report: {report}")
-    return _result(tuned, console)
+    return tuned.as_json() | {"choices": console.choices}
 
 
 def _show(tuned: Tuned) -> None:
-    saved, history, after = tuned.saved, tuned.history, tuned.after
+    saved, history, after = tuned.saved, tuned.history, tuned.after.result
     output.show_findings(saved.findings)
     why = "the last" if history.initial is None else "the best by validation"
     output.say(f"Kept epoch {history.best_epoch}, {why}" + ("; stopped early." if history.stopped_early else "."))
     checked = f", checked in {saved.runtime} (largest difference {saved.max_abs_diff:.2g})" if saved.runtime else ""
     output.say(f"Saved {saved.path}{checked}.")
-    output.say(f"Before: {headline(tuned.before)}")
-    output.say(f"After:  {headline(after)} on {after.samples:,} test samples, in {after.runtime} on {after.device}")
+    output.say(f"Before: {tuned.before.headline()}")
+    output.say(f"After:  {after.headline()} on {after.samples:,} test samples, in {after.runtime} on {after.device}")
     if tuned.diverged:
         output.note(f"Error: {tuned.diverged}")
-
-
-def _result(tuned: Tuned, console: Console) -> dict[str, Any]:
-    after, history = tuned.after, tuned.history
-    return {
-        "output": str(tuned.saved.path),
-        "initial_accuracy": tuned.before.accuracy,
-        "accuracy": after.accuracy,
-        "best_epoch": history.best_epoch,
-        "epochs": [asdict(epoch) for epoch in history.epochs],
-        **{name: getattr(after, name) for name in ("loss", "mean_absolute_error", "samples", "runtime", "device")},
-        "normalize": after.normalization,
-        "batch_size": history.recipe.batch_size,
-        "lr": history.recipe.lr,
-        "schedule": history.recipe.schedule,
-        "choices": console.choices,
-        "no_gradient": history.no_gradient,
-        "verified_by": tuned.saved.runtime,
-        **({"ok": False, "error": tuned.diverged} if tuned.diverged else {}),
-    }

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from jitkit.tasks.metrics import Evaluation
-    from jitkit.training.history import Epoch
+from jitkit.core.results import Epoch, Evaluation
 
 
 class Progress:

@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from jitkit.core.devices import device_of, explaining_memory
+from jitkit.core.devices import explaining_memory
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
-from jitkit.core.state import metadata_of
-from jitkit.data.split import Data, Split
+from jitkit.core.results import Evaluation
+from jitkit.core.sections import Figure, Section
+from jitkit.data.sources import DataLike, Source, sources_of
+from jitkit.data.split import Split
 from jitkit.inference.runtimes import ModelLike, Runtime, open_runtime
-from jitkit.modalities.image.normalization import Channels
+from jitkit.modalities.options import Channels, Loss, Options, ShapeLike
 from jitkit.speed.graph_cache import GraphCache
-from jitkit.tasks.batches import Batches, ImageBatches
-from jitkit.tasks.binding import (
-    DataLike,
-    PreprocessOptions,
-    ShapeLike,
-    Task,
-    as_data,
-    image_task,
-    loader_batches,
-    loader_task,
-)
-from jitkit.tasks.metrics import Evaluation, MetricAccumulator, measure
-from jitkit.tasks.objectives import Loss
+from jitkit.tasks.binding import Binding, bind
+from jitkit.tasks.protocol import Batch, MetricAccumulator, Task
 from jitkit_converters.errors import JitkitError
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A result, with what a report needs to show it."""
+
+    result: Evaluation
+    binding: Binding
+    source: Source
+
+    def sections(self, before: Evaluation | None = None, *, illustrated: bool = False) -> list[Section]:
+        return self.binding.task.sections(self.result, before, self._figure if illustrated else None)
+
+    def _figure(self, position: int, caption: str) -> Figure:
+        assert isinstance(self.source, Split)
+        return Figure(self.binding.preprocessor.preview(self.source, position), caption, self.source.locate(position))
 
 
 def evaluate(
@@ -48,57 +55,49 @@ def evaluate(
     device: str | torch.device | None = None,
     runtime: str = "auto",
     progress: Progress | None = None,
+    **options: Any,
 ) -> Evaluation:
     """Measure a model, or the file at a path, with no gradients and no state changed.
 
     `data` is a split, a data set (its test split is used, or else the only one there is), a path to either, or a
-    DataLoader of (inputs..., targets).
+    DataLoader of (inputs..., targets). `options` are the other flags of `jitkit eval`.
     """
-    if batch_size < 1 or top_k < 1:
-        raise JitkitError("The batch size and top_k must be at least 1.")
-    progress = progress or Progress()
-    opened = open_runtime(model, runtime, device, progress)
-    feeding, source = PreprocessOptions(normalize, mean, std, input_shape, output_index), as_data(data)
-    batches: Batches
-    if isinstance(source, Data):
-        split = measured_split(source)
-        # Presets are tried on training data where there is some, so that the measured split does not choose them.
-        open_question = (normalize, mean, std, metadata_of(opened.model).normalization) == ("auto", None, None, None)
-        others = [source.train] if open_question and source.train and source.train is not split else []
-        task, splits = image_task(opened.model, [*others, split], feeding, loss, progress)
-        assert task.preprocessing is not None
-        batches = ImageBatches(splits[-1], task.preprocessing, batch_size, device_of(opened.model))
-    else:
-        batches = loader_batches(opened.model, source, batch_size)
-        task = loader_task(opened.model, batches, feeding, loss)
-    result = evaluate_batches(opened, task, batches, top_k)
-    if result.not_finite:
-        progress.warn(f"The model's outputs hold NaN for {result.not_finite} samples, which count as wrong.")
-    return result
+    options |= {"normalize": normalize, "mean": mean, "std": std, "input_shape": input_shape}
+    asked, progress = Options(**options, output_index=output_index, loss=loss, top_k=top_k), progress or Progress()
+    return measure_data(open_runtime(model, runtime, device, progress), data, asked, batch_size, progress).result
 
 
-def measured_split(data: Data) -> Split:
-    return next(split for split in (data.test, data.val, data.train) if split is not None)
+def measure_data(runtime: Runtime, data: DataLike, options: Options, batch_size: int, progress: Progress) -> Measured:
+    if batch_size < 1:
+        raise JitkitError("The batch size must be at least 1.")
+    sources = list(sources_of(data, batch_size).values())
+    # What has to be tried is tried on training data where there is some, so that the measured split chooses nothing.
+    binding, [source] = bind(runtime.model, sources[-1:], options, progress, reference=sources[0])
+    measured = measure_source(runtime, binding, source, batch_size)
+    if measured.result.not_finite:
+        progress.warn(f"The model's outputs hold NaN for {measured.result.not_finite} samples, which count as wrong.")
+    return measured
 
 
-def evaluate_batches(runtime: Runtime, task: Task, batches: Batches, top_k: int = 5) -> Evaluation:
-    with evaluating(runtime.model), explaining_memory(getattr(batches, "size", None)):
-        tally = measure(
-            forward_of(runtime, task, len(batches)),
-            batches.epoch(),
-            MetricAccumulator(task.objective, task.ending, top_k),
-        )
-    normalization = str(task.preprocessing.normalization) if task.preprocessing else None
-    return replace(
-        tally.result(task.classes), runtime=runtime.name, device=str(runtime.device), normalization=normalization
-    )
+def measure_source(runtime: Runtime, binding: Binding, source: Source, batch_size: int) -> Measured:
+    batches = binding.batches(source, runtime.model, batch_size)
+    with evaluating(runtime.model), explaining_memory(batches.size):
+        result = accumulate(forward_of(runtime, binding.task, len(batches)), batches.epoch(), binding.task).result()
+    normalization = binding.preprocessor.choices().get("--normalize")
+    result = replace(result, runtime=runtime.name, device=str(runtime.device), normalization=normalization)
+    return Measured(result, binding, source)
+
+
+@torch.no_grad()
+def accumulate(forward: Callable[..., Any], batches: Iterable[Batch], task: Task) -> MetricAccumulator:
+    metric = task.metric()
+    for batch in batches:
+        metric.add(forward(*batch.inputs), batch)
+    return metric
 
 
 def forward_of(runtime: Runtime, task: Task, batches: int) -> Callable[..., Any]:
-    """From inputs to what the task's loss takes, for a pass over this many batches in eval mode."""
-    objective, ending, session = task.objective, task.ending, runtime.session
-    if session is None:
-        plain = partial(objective.run, ending, runtime.model)
-        return GraphCache(runtime.model, plain).evaluation(batches) if task.preprocessing else plain
-    finish = {"logits": ending.recovered, "scores": ending.scores, "outputs": lambda x: x}[objective.takes]
-    return lambda *inputs: finish(session(*inputs))
+    """From inputs to the task's outputs, for a pass over this many batches in eval mode."""
+    if (session := runtime.session) is not None:
+        return lambda *inputs: task.recover(session(*inputs))
+    return GraphCache(runtime.model, partial(task.forward, runtime.model)).evaluation(batches)

@@ -1,39 +1,61 @@
-"""Line charts as inline SVG."""
+"""A run's curves, with the ticks of their axes."""
 
-from collections.abc import Mapping, Sequence
-from html import escape
+import math
+from dataclasses import dataclass
 
-_WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT, _BOTTOM = 460, 260, 62, 30, 16, 40
-_COLOURS = ("#2563eb", "#d97706")
+from jitkit.training.history import History
 
-Points = Sequence[tuple[int, float]]
+Points = list[tuple[float, float]]
 
 
-def line_chart(title: str, lines: Mapping[str, Points], number_format: str) -> str:
-    """Each line is a list of (epoch, value). Lines without points are left out, and so is a chart without lines."""
-    lines = {name: points for name, points in lines.items() if points}
-    if not lines:
-        return ""
-    epochs, values = zip(*(point for points in lines.values() for point in points), strict=True)
-    first, last, low, high = min(epochs), max(epochs), min(values), max(values)
-    margin = (high - low) * 0.05 or 0.01
-    low, high = max(low - margin, min(low, 0)), high + margin
+@dataclass(frozen=True)
+class Axis:
+    ticks: list[float]
+    format: str = "g"
 
-    def x(epoch: int) -> float:
-        return _LEFT + ((epoch - first) / (last - first) if last > first else 0.5) * (_WIDTH - _LEFT - _RIGHT)
+    @staticmethod
+    def around(values: list[float], format: str = "g", least_step: float = 0.0) -> "Axis":
+        """About five ticks at multiples of 1, 2 or 5 times a power of ten."""
+        low, high = min(values), max(values)
+        rough = max((high - low) / 5 or abs(high) / 100 or 1, least_step)
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+        first, last = math.floor(low / step), math.ceil(high / step)
+        if format.endswith("%"):
+            format = f".{max(-math.floor(math.log10(step) + 1e-9) - 2, 0)}%"
+        return Axis([number * step for number in range(first - (first == last), last + 1)], format)
 
-    def y(value: float) -> float:
-        return _TOP + (high - value) / (high - low) * (_HEIGHT - _TOP - _BOTTOM)
+    def share(self, value: float) -> float:
+        return (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
 
-    parts = [f'<text x="{(_WIDTH + _LEFT) / 2}" y="{_HEIGHT - 4}" text-anchor="middle">epoch</text>']
-    for tick in (low + (high - low) * i / 4 for i in range(5)):
-        parts.append(f'<line x1="{_LEFT}" x2="{_WIDTH - _RIGHT}" y1="{y(tick):.1f}" y2="{y(tick):.1f}"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y(tick) + 4:.1f}" text-anchor="end">{tick:{number_format}}</text>')
-    for epoch in range(first, last + 1, (last - first) // 10 + 1):
-        parts.append(f'<text x="{x(epoch):.1f}" y="{_HEIGHT - _BOTTOM + 18}" text-anchor="middle">{epoch}</text>')
-    for i, (name, points) in enumerate(lines.items()):
-        path = " ".join(f"{x(epoch):.1f},{y(value):.1f}" for epoch, value in points)
-        parts.append(f'<polyline points="{path}" fill="none" stroke="{_COLOURS[i]}" stroke-width="2"/>')
-        parts += [f'<circle cx="{x(e):.1f}" cy="{y(v):.1f}" r="3" fill="{_COLOURS[i]}"/>' for e, v in points]
-        parts.append(f'<text x="{_LEFT + 170 * i}" y="14" style="fill:{_COLOURS[i]}">{escape(name)}</text>')
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
+    def label(self, tick: float) -> str:
+        return format(tick, self.format)
+
+
+@dataclass(frozen=True)
+class Chart:
+    lines: dict[str, Points]
+    x: Axis
+    y: Axis
+
+
+def charts_of(history: History) -> list[Chart]:
+    epochs, start = history.epochs, history.initial
+    losses: dict[str, list] = {
+        "training loss": [(e.epoch, e.loss) for e in epochs],
+        "validation loss": [(e.epoch, e.val_loss) for e in epochs],
+    }
+    charts = [_chart(losses, "g")]
+    for metric in start.legend[:1] if start else ():
+        values = [(0, start and start.metrics[metric.name]), *((e.epoch, e.metrics.get(metric.name)) for e in epochs)]
+        charts.append(_chart({f"validation {metric.label}": values}, metric.format))
+    return [chart for chart in charts if chart]
+
+
+def _chart(given: dict[str, list], format: str) -> Chart | None:
+    lines = {name: [(x, y) for x, y in points if y is not None and math.isfinite(y)] for name, points in given.items()}
+    points = [point for line in lines.values() for point in line]
+    if not points:
+        return None
+    x, y = Axis.around([x for x, _ in points], least_step=1), Axis.around([y for _, y in points], format)
+    return Chart({name: line for name, line in lines.items() if line}, x, y)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from jitkit.training.history import Epoch
+from jitkit.core.results import Epoch
 from jitkit_converters.errors import JitkitError
 
 
@@ -24,8 +24,9 @@ def logged_to(folder: Path | None) -> Iterator[Callable[[Epoch], None] | None]:
         raise JitkitError(f"Cannot write to {folder}: {error.strerror}.") from error
 
     def log(epoch: Epoch) -> None:
-        for name in ("loss", "val_loss", "val_accuracy", "lr"):
-            if (value := getattr(epoch, name)) is not None:
+        metrics = {f"val_{name}": value for name, value in epoch.metrics.items()}
+        for name, value in ({"loss": epoch.loss, "val_loss": epoch.val_loss, "lr": epoch.lr} | metrics).items():
+            if value is not None:
                 writer.add_scalar(name, value, epoch.epoch)
         writer.flush()
 

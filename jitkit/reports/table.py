@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jitkit.core.atomic import staged
-from jitkit.inference.prediction import Prediction
+from jitkit.core.results import Prediction
 
 
 def write_table(path: Path, predictions: Sequence[Prediction]) -> None:
-    ranks = ["", *(f"_{rank}" for rank in range(2, len(predictions[0].top) + 1))]
     with staged(path) as file, file.open("w", newline="", encoding="utf-8", errors="backslashreplace") as handle:
         writer = csv.writer(handle)
-        writer.writerow(["input", *(column + rank for rank in ranks for column in ("label", "name", "score"))])
+        writer.writerow(["input", *map(_as_text, predictions[0].cells())])
         for item in predictions:
-            cells = (cell for top in item.top for cell in (top.label, _as_text(top.name), f"{top.score:.6g}"))
-            writer.writerow([_as_text(item.input), *cells])
+            cells = (item.input, *item.cells().values())
+            writer.writerow([_as_text(cell) if isinstance(cell, str) else f"{cell:.8g}" for cell in cells])
 
 
 def _as_text(name: str) -> str:

@@ -12,6 +12,7 @@ from torch import fx
 
 from jitkit.speed.small_maps import dense_convolution, depthwise_convolution
 from jitkit.speed.tracing import arguments, changed_in_place, shape_of, tensor_of
+from jitkit_converters.torch_compat import UNSAFE_VIEW, find_schema
 
 aten = torch.ops.aten
 Shape = tuple[int, ...]
@@ -29,7 +30,7 @@ def speed_up(graph: fx.GraphModule) -> list[str]:
     applied = [name for name, rewrite in rewrites.items() if rewrite(graph)]
     if applied:
         for node in graph.graph.nodes:
-            if node.target in (aten.view.default, aten._unsafe_view.default):
+            if node.target in (aten.view.default, UNSAFE_VIEW):
                 node.target = aten.reshape.default
         graph.recompile()
     return applied
@@ -51,7 +52,7 @@ def _is_safe_to_rewrite(graph: fx.GraphModule) -> bool:
 
 
 def _may_be_view(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
+    schema = find_schema(node.target)
     return bool(node.all_input_nodes) and (schema is None or any(r.alias_info is not None for r in schema.returns))
 
 

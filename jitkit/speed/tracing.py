@@ -1,4 +1,4 @@
-"""One forward pass as a graph of torch operators, for one mode and one batch size."""
+"""One forward pass as a graph, for one mode and one set of shapes. It serves speed, and may give up."""
 
 from __future__ import annotations
 
@@ -8,32 +8,32 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.autograd.function import BackwardCFunction
-from torch.fx.experimental.proxy_tensor import make_fx
 
+from jitkit.core.autograd import backward_nodes
 from jitkit.core.isolation import unchanged
 from jitkit.core.state import find_state
+from jitkit_converters.torch_compat import BackwardCFunction, find_schema, has_hooks, make_fx
 
 
-def capture(model: nn.Module, forward: Callable[[Tensor], Any], example: Tensor) -> fx.GraphModule | None:
+def trace(model: nn.Module, forward: Callable[..., Any], example: tuple[Any, ...]) -> fx.GraphModule | None:
     """The graph of `forward`, which runs `model`. It shares the model's tensors.
 
     None where a graph might not do what the model does: control flow that depends on the data, state outside of
     tensors, hooks, hand-written gradients, or Python code that came from no file.
     """
-    if not _is_all_from_its_file(model):
+    if not _is_all_from_its_file(model) or not all(isinstance(value, Tensor) for value in example):
         return None
     results = []
 
-    def run(x: Tensor) -> Any:
-        results.append(forward(x))
+    def run(*inputs: Tensor) -> Any:
+        results.append(forward(*inputs))
         return results[0]
 
     with unchanged(model), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         before = _attributes(model)
         try:
-            graph = make_fx(run, pre_dispatch=True)(example)
+            graph = make_fx(run, pre_dispatch=True)(*(value.clone() for value in example))
         except Exception:  # The tracer refuses in many ways, and the plain model is always there.
             return None
         if _attributes(model) != before or not isinstance(results[0], Tensor) or _has_own_gradient(results[0]):
@@ -55,7 +55,7 @@ def shape_of(node: Any) -> tuple[int, ...]:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An operator's arguments by name, defaults included."""
-    schema = getattr(node.target, "_schema", None)
+    schema = find_schema(node.target)
     if schema is None:
         return {}
     named = {argument.name: argument.default_value for argument in schema.arguments}
@@ -63,7 +63,7 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def changed_in_place(node: fx.Node) -> list[fx.Node]:
-    schema = getattr(node.target, "_schema", None)
+    schema = find_schema(node.target)
     if schema is None or not schema.is_mutable:
         return []
     values = arguments(node)
@@ -76,11 +76,10 @@ def _is_all_from_its_file(model: nn.Module) -> bool:
     state = find_state(model)
     if state is None or not state.runs_whole_batches:
         return False
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return all(
         (type(part) in state.module_types or type(part).__module__.startswith("torch.nn."))
         and "forward" not in vars(part)
-        and not any(getattr(part, kind) for kind in hooks)
+        and not has_hooks(part)
         for part in model.modules()
     )
 
@@ -97,12 +96,4 @@ def _attributes(model: nn.Module) -> list[Any]:
 
 
 def _has_own_gradient(result: Tensor) -> bool:
-    pending, seen = [result.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if isinstance(node, BackwardCFunction):
-            return True
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending.extend(child for child, _ in node.next_functions)
-    return False
+    return any(isinstance(node, BackwardCFunction) for node in backward_nodes([result]))

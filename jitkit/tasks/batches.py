@@ -1,29 +1,27 @@
-"""Batches of images or from a DataLoader, and one process's share of them."""
+"""A source's samples as batches of inputs and targets, and one process's share of them."""
 
 from __future__ import annotations
 
 import hashlib
-import math
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from concurrent.futures import Future, ThreadPoolExecutor
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from jitkit.core.transfer import fits_on_device, prefetched, sent
+from jitkit.data.loader import Item, Loader
 from jitkit.data.split import Split
-from jitkit.modalities.image.augment import AUGMENTATIONS, DRAWS
-from jitkit.modalities.image.layout import Preprocessing
+from jitkit.modalities.protocol import Draws, Inputs, Prepared, Preprocessor
+from jitkit.tasks.protocol import Batch, Task, sample_count
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.protocol import ValueSpec
-from jitkit_converters.torch_compat import tree_leaves, tree_map_only
+from jitkit_converters.torch_compat import tree_leaves, tree_map, tree_map_only
 
 T = TypeVar("T")
-_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+U = TypeVar("U")
 
 
 @dataclass(frozen=True)
@@ -38,242 +36,167 @@ class Shard:
         return slice(self.rank, None, self.count) if self.rank < size else slice(0, 1)
 
 
-@dataclass(frozen=True)
-class Batch:
-    """One process's share of a batch."""
+@dataclass(eq=False)
+class Batches(ABC):
+    source: Any
+    preprocessor: Preprocessor
+    task: Task
+    device: torch.device
+    shard: Shard
+    size: int | None = None
+    """None where the source makes its own batches."""
+    features: Sequence[Tensor] | None = None
+    """Where set, batches hold rows of these as their inputs: what a frozen part of the model made of each sample."""
 
-    inputs: tuple[Any, ...]
-    targets: Any
-    whole: Any
-    """The targets of all processes, on the CPU."""
-    counted: bool = True
-    positions: Tensor | None = None
-    """Where these samples are in their split."""
-
-
-class Batches(Protocol):
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def epoch(self, seed: int | None = None, start: int = 0) -> Iterator[Batch]:
-        """The batches from number `start` on: shuffled by `seed`, or in order."""
+        """The batches from number `start` on: shuffled and augmented by `seed`, or in order."""
 
+    @abstractmethod
+    def examples(self) -> Iterator[tuple[Inputs, int]]:
+        """Inputs of each shape that is known to come, the commonest first, with how often it comes in an epoch."""
+
+    @abstractmethod
+    def probe(self) -> Inputs:
+        """A few real samples."""
+
+    @abstractmethod
     def fingerprint(self) -> str:
         """Differs for other data."""
 
+    def _batch(self, prepared: Prepared, targets: Any, whole: Any, size: int, positions: Tensor | None) -> Batch:
+        targets = self.task.encode(sent(targets, self.device), prepared.geometry)
+        return Batch(prepared.inputs, targets, whole, self.shard.rank < size, positions, prepared.geometry)
 
-class ImageBatches:
-    def __init__(
-        self,
-        split: Split,
-        preprocessing: Preprocessing,
-        size: int,
-        device: torch.device,
-        shard: Shard | None = None,
-        augment: Sequence[str] = (),
-    ) -> None:
-        self.split, self.size, self.device, self.augment = split, size, device, tuple(augment)
-        self._preprocessing, self._shard = preprocessing, shard or Shard()
-        self._resident: Tensor | None = None
-        self.features: Sequence[Tensor] | None = None
-        """Where set, batches hold rows of these in place of images: what a frozen part of the model made of them."""
+
+class SplitBatches(Batches):
+    source: Split
+    size: int
+    _resident: Any = None
 
     def __len__(self) -> int:
-        return len(self.sizes())
+        return len(self._sizes())
 
-    def sizes(self) -> list[int]:
+    def epoch(self, seed: int | None = None, start: int = 0) -> Iterator[Batch]:
+        split, generator = self.source, torch.Generator().manual_seed(seed or 0)
+        order = torch.arange(len(split)) if seed is None else torch.randperm(len(split), generator=generator)
+        wholes = list(enumerate(order.split(self._sizes())))[start:]
+        for (number, whole), (raw, targets, all_targets) in zip(wholes, self._each(self._fetch, wholes), strict=True):
+            positions = whole[self.shard.of(len(whole))]
+            if self.features is not None:
+                prepared = Prepared(self._rows(tuple(self.features), positions))
+            else:
+                raw = sent(raw, self.device) if self._resident is None else self._rows(self._resident, positions)
+                prepared = self.preprocessor(raw, None if seed is None else self._draws(seed + number + 1, len(whole)))
+            yield self._batch(prepared, targets, all_targets, len(whole), positions)
+
+    def examples(self) -> Iterator[tuple[Inputs, int]]:
+        shares = Counter(len(range(size)[self.shard.of(size)]) for size in self._sizes())
+        return ((self.inputs(torch.arange(size)), count) for size, count in shares.items() if self.preprocessor.uniform)
+
+    def probe(self) -> Inputs:
+        return self.inputs(torch.arange(4) % len(self.source))
+
+    def fingerprint(self) -> str:
+        rows = self.source.rows
+        if not self._in_memory:  # Decoding a folder that is larger than memory would cost an epoch.
+            rows = rows[:: max(len(rows) // 256, 1)]
+        pieces = (column.take(piece) for column in self.source.columns.values() for piece in rows.split(256))
+        return f"{len(self.source)} samples, {digest_of([self.source.labels], pieces)}"
+
+    def inputs(self, positions: Tensor) -> Inputs:
+        """Without augmentation."""
+        return self.preprocessor.inputs(self.source, positions, self.device)
+
+    def prepared(self, pieces: Sequence[Tensor]) -> Iterator[Prepared]:
+        """The samples at each of these positions, without targets or augmentation."""
+        loaded = self._each(lambda positions: self.preprocessor.load(self.source, positions), pieces)
+        return (self.preprocessor(sent(raw, self.device)) for raw in loaded)
+
+    def keep_on_device(self) -> None:
+        """Copy the stored samples to a GPU once, if they take under a quarter of its free memory."""
+        if self.device.type != "cuda" or not self._in_memory or not self.preprocessor.uniform:
+            return
+        split, load = self.source, self.preprocessor.load
+        needed = sum(leaf.nbytes for leaf in tree_leaves(load(split, torch.arange(1))) if isinstance(leaf, Tensor))
+        if fits_on_device(needed * len(split), torch.cuda.mem_get_info(self.device)[0]):
+            pieces = [sent(load(split, piece), self.device) for piece in torch.arange(len(split)).split(4096)]
+            self._resident = tree_map(lambda *p: torch.cat(p) if isinstance(p[0], Tensor) else p[0], *pieces)
+
+    @property
+    def _in_memory(self) -> bool:
+        return all(column.in_memory for column in self.source.columns.values())
+
+    def _sizes(self) -> list[int]:
         """A single sample at the end would make a noisy step of its own, so it joins the batch before it."""
-        full, rest = divmod(len(self.split), self.size)
+        full, rest = divmod(len(self.source), self.size)
         sizes = [self.size] * full + [rest] * bool(rest)
         if full and rest == 1:
             sizes[-2:] = [self.size + rest]
         return sizes
 
-    def own_sizes(self) -> list[int]:
-        """The sizes of this process's shares."""
-        return [len(range(size)[self._shard.of(size)]) for size in self.sizes()]
+    def _each(self, fetch: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        return map(fetch, items) if self._in_memory and self.device.type != "cuda" else prefetched(fetch, items)
 
-    def keep_on_device(self) -> None:
-        """Copy the pixels to a GPU once, if they take under a quarter of its free memory."""
-        if self.device.type == "cuda" and self.split.images.in_memory:
-            needed = self._pixels(torch.arange(1)).nbytes * len(self.split)
-            if fits_on_device(needed, torch.cuda.mem_get_info(self.device)[0]):
-                pieces = torch.arange(len(self.split)).split(4096)
-                self._resident = torch.cat([self._pixels(piece).to(self.device) for piece in pieces])
+    def _fetch(self, numbered: tuple[int, Tensor]) -> tuple[Any, Any, Any]:
+        split, whole = self.source, numbered[1]
+        positions, all_targets = whole[self.shard.of(len(whole))], self.task.targets(split, whole)
+        at_hand = self.features is not None or self._resident is not None
+        raw = None if at_hand else self.preprocessor.load(split, positions)
+        if self.device.type == "cuda":
+            raw = tree_map_only(Tensor, Tensor.pin_memory, raw)
+        return raw, all_targets if self.shard.count == 1 else self.task.targets(split, positions), all_targets
 
-    def epoch(self, seed: int | None = None, start: int = 0) -> Iterator[Batch]:
-        count = len(self.split)
-        generator = torch.Generator().manual_seed(seed or 0)
-        order = torch.arange(count) if seed is None else torch.randperm(count, generator=generator)
-        wholes = order.split(self.sizes())
+    def _rows(self, stored: Any, positions: Tensor) -> Any:
+        index = sent(positions, self.device)
+        return tree_map_only(Tensor, lambda tensor: tensor[index], stored)
 
-        def fetch(number: int) -> tuple[int, Tensor | None]:
-            at_hand = self.features is not None or self._resident is not None
-            return number, None if at_hand else self._pixels(wholes[number][self._shard.of(len(wholes[number]))])
-
-        numbers = range(start, len(wholes))
-        slow = not self.split.images.in_memory or self.device.type == "cuda"
-        for number, pixels in prefetched(fetch, numbers) if slow else map(fetch, numbers):
-            yield self._batch(wholes[number], pixels, None if seed is None else seed + number + 1)
-
-    def inputs(self, positions: Tensor) -> Tensor:
-        """These samples as the model takes them, without augmentation."""
-        return self._preprocessing(self._pixels(positions).to(self.device), self.split.images.white)
-
-    def padded_inputs(self, size: int) -> Iterator[Tensor]:
-        """All samples in order, in batches of exactly `size`: the last sample fills up the last batch."""
-        count = len(self.split)
-        pieces = torch.arange(math.ceil(count / size) * size).clamp(max=count - 1).split(size)
-        fetch, numbers = lambda number: self.inputs(pieces[number]), range(len(pieces))
-        return map(fetch, numbers) if self.split.images.in_memory else prefetched(fetch, numbers)
-
-    def fingerprint(self) -> str:
-        split, digest = self.split, hashlib.sha256()
-        digest.update(tensor_bytes(split.labels))
-        positions = torch.arange(len(split))
-        if not split.images.in_memory:  # Decoding a folder that is larger than memory would cost an epoch.
-            positions = positions[:: max(len(split) // 256, 1)]
-        for piece in positions.split(256):
-            digest.update(tensor_bytes(split.images.take(split.rows[piece], split.images.shape)))
-        return f"{len(split)} samples, {digest.hexdigest()[:16]}"
-
-    def _pixels(self, positions: Tensor) -> Tensor:
-        pixels = self.split.images.take(self.split.rows[positions], self._preprocessing.layout.image)
-        return pixels.pin_memory() if self.device.type == "cuda" else pixels
-
-    def _batch(self, whole: Tensor, pixels: Tensor | None, seed: int | None) -> Batch:
-        mine = self._shard.of(len(whole))
-        positions, labels = whole[mine], self.split.labels[whole]
-        if self.features is not None:
-            index = _sent(positions, self.device)
-            inputs = tuple(feature[index] for feature in self.features)
-        else:
-            if pixels is None:
-                assert self._resident is not None
-                pixels = self._resident[_sent(positions, self.device)]
-            pixels = _sent(pixels, self.device)
-            if seed is not None and self.augment:
-                draws = torch.rand(len(whole), DRAWS, generator=torch.Generator().manual_seed(seed))[mine]
-                pixels = pixels if pixels.dtype == torch.uint8 else pixels.float()
-                for name in self.augment:
-                    pixels = AUGMENTATIONS[name](pixels, _sent(draws, self.device))
-            inputs = (self._preprocessing(pixels, self.split.images.white),)
-        return Batch(inputs, _sent(labels[mine], self.device), labels, self._shard.rank < len(whole), positions)
+    def _draws(self, seed: int, size: int) -> Draws:
+        generator = torch.Generator().manual_seed(seed)
+        return lambda count: sent(torch.rand(size, count, generator=generator)[self.shard.of(size)], self.device)
 
 
-class LoaderBatches:
-    """Batches from any iterable of (inputs..., targets), or of dicts with a "labels" entry."""
-
-    def __init__(
-        self, loader: Iterable[Any], inputs: Sequence[ValueSpec], device: torch.device, shard: Shard | None = None
-    ) -> None:
-        if isinstance(loader, Iterator):
-            raise JitkitError("An iterator can be read only once. Pass the DataLoader itself, or a list of batches.")
-        self._loader, self._device, self._shard = loader, device, shard or Shard()
-        self._names = [spec.name for spec in inputs]
-        self._takes_one_tensor = [spec.kind for spec in inputs] == ["tensor"]
-        self.checked: Callable[[Any], Any] = lambda targets: targets
-        """Sees the targets of each batch while they are still on the CPU."""
-        if self._shard.count > 1 and "Distributed" in type(getattr(loader, "sampler", None)).__name__:
-            raise JitkitError("jitkit splits each batch among the processes itself. Leave out the DistributedSampler.")
-        try:
-            self._length = len(loader) if isinstance(loader, Sized) else sum(1 for _ in loader)
-        except TypeError:  # A DataLoader has a length only if its data set has.
-            self._length = sum(1 for _ in loader)
-        if not self._length:
-            raise JitkitError("The DataLoader gives no batches.")
+class LoaderBatches(Batches):
+    source: Loader
 
     def __len__(self) -> int:
-        return self._length
+        return self.source.batch_count
 
     def epoch(self, seed: int | None = None, start: int = 0) -> Iterator[Batch]:
-        # The loader draws from a random stream of its own, so that skipping batches leaves the later ones alike.
-        state = torch.Generator().manual_seed(seed or 0).get_state()
-        own = getattr(self._loader, "generator", None)
-        if isinstance(own, torch.Generator):
-            own.manual_seed(seed or 0)
-        items = (item for item in self._loader)
+        if self.shard.count > 1 and self.source.is_sharded:
+            raise JitkitError("jitkit splits each batch among the processes itself. Leave out the DistributedSampler.")
+        return map(self._share, self.source.items(seed, start))
 
-        def drawn() -> Iterator[Any]:
-            nonlocal state
-            while True:
-                with torch.random.fork_rng([]):
-                    torch.set_rng_state(state)
-                    item = next(items, None)
-                    state = torch.get_rng_state()
-                if item is None:
-                    return
-                yield item
+    def examples(self) -> Iterator[tuple[Inputs, int]]:
+        yield self.probe(), len(self)
 
-        return map(self._batch, islice(drawn(), start, None))
+    def probe(self) -> Inputs:
+        return tuple(tree_map_only(Tensor, Tensor.detach, self._share(self.source.first).inputs))
 
     def fingerprint(self) -> str:
-        digest, first = hashlib.sha256(), next(self.epoch())
-        for leaf in tree_leaves((first.inputs, first.whole)) if self._shard.count == 1 else tree_leaves(first.whole):
-            digest.update(tensor_bytes(leaf) if isinstance(leaf, Tensor) else repr(leaf).encode())
-        return f"{self._length} batches, {digest.hexdigest()[:16]}"
+        targets = self.task.checked(self.source.labels)
+        return f"{len(self)} batches, {digest_of([self.probe() if self.shard.count == 1 else (), targets])}"
 
-    def _batch(self, item: Any) -> Batch:
-        inputs, whole = self._parted(item)
-        whole = self.checked(whole)
+    def _share(self, item: Item) -> Batch:
+        whole = self.task.checked(item[1])
         size = sample_count(whole)
 
         def mine(tensor: Tensor) -> Tensor:
-            batched = self._shard.count > 1 and tensor.shape[:1] == (size,)
-            return _sent(tensor[self._shard.of(size)] if batched else tensor, self._device)
+            return tensor[self.shard.of(size)] if self.shard.count > 1 and tensor.shape[:1] == (size,) else tensor
 
-        inputs, targets = tree_map_only(Tensor, mine, (inputs, whole))
-        return Batch(inputs, targets, whole, self._shard.rank < size)
-
-    def _parted(self, item: Any) -> tuple[tuple[Any, ...], Any]:
-        if isinstance(item, Mapping) and (key := next((k for k in _LABEL_KEYS if k in item), None)):
-            item = ({name: value for name, value in item.items() if name != key}, item[key])
-        if not isinstance(item, tuple | list) or len(item) < 2:
-            raise JitkitError('Each batch must be (inputs..., targets), or a dict with a "labels" entry.')
-        *inputs, targets = item
-        if len(inputs) == 1 and isinstance(inputs[0], Mapping) and self._names:
-            named = [inputs[0][name] for name in self._names if name in inputs[0]]
-            if list(self._names[: len(named)]) == [name for name in self._names if name in inputs[0]] and named:
-                return tuple(named), targets
-            if self._takes_one_tensor and len(inputs[0]) == 1:
-                return tuple(inputs[0].values()), targets
-            if len(self._names) > 1 or self._takes_one_tensor:
-                raise JitkitError(f"A batch has the keys {list(inputs[0])}, but the model takes {list(self._names)}.")
-        if len(inputs) == 1 and isinstance(inputs[0], tuple | list) and len(self._names) != 1:
-            return tuple(inputs[0]), targets
-        return tuple(inputs), targets
+        inputs, targets = tree_map_only(Tensor, mine, (item[0], whole))
+        return self._batch(self.preprocessor(sent(inputs, self.device)), targets, whole, size, None)
 
 
-def sample_count(values: Any) -> int:
-    return next((len(leaf) for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.dim()), 1)
-
-
-def fits_on_device(needed: int, free: int) -> bool:
-    # Twice the bytes are held while the pieces are joined, and the model needs the rest.
-    return needed * 4 <= free
-
-
-def prefetched(fetch: Callable[[int], T], numbers: Iterable[int]) -> Iterator[T]:
-    """`fetch` of each number, in order, computed a few ahead by worker threads."""
-    workers = min(max(math.ceil((os.cpu_count() or 2) / 2), 2), 8)
-    pending: deque[Future[T]] = deque()
-    pool = ThreadPoolExecutor(workers)
-    try:
-        for number in numbers:
-            pending.append(pool.submit(fetch, number))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def tensor_bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
-
-
-def _sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """To a GPU from pinned memory, which is the only copy that the host does not wait for."""
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+def digest_of(*streams: Iterable[Any]) -> str:
+    """Of the tensors and plain values in them, in their order."""
+    digest = hashlib.sha256()
+    for leaf in (leaf for stream in streams for value in stream for leaf in tree_leaves(value)):
+        if isinstance(leaf, Tensor):
+            digest.update(leaf.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        else:
+            digest.update(leaf if isinstance(leaf, bytes) else repr(leaf).encode())
+    return digest.hexdigest()[:16]

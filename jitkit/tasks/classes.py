@@ -1,5 +1,6 @@
 """Numbering a data set's classes as a model does."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,7 @@ from jitkit_converters.errors import JitkitError, listed
 Classes = tuple[str, ...] | None
 
 
-def class_count(splits: list[Split]) -> int:
+def class_count(splits: Sequence[Split]) -> int:
     """How many outputs this data needs."""
     if splits[0].labels.dim() > 1:
         return splits[0].labels.shape[1]
@@ -54,7 +55,7 @@ def check_labels(split: Split, width: int, model_name: str) -> None:
         label = int(labels[index])
         name = f" ({split.classes[label]})" if split.classes and 0 <= label < len(split.classes) else ""
         raise JitkitError(
-            f"{split.source} has the label {label}{name} at {split.images.name(int(split.rows[index]))}, but "
+            f"{split.source} has the label {label}{name} at {split.locate(index)}, but "
             f"{model_name} has only {width} output(s), for labels 0 to {max(width, 2) - 1}. "
             "Train with --new-head to resize its last layer to the data's classes."
         )

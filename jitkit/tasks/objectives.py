@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from jitkit.modalities.options import Loss
 from jitkit.probing.outputs import OutputSpec
-from jitkit.tasks.batches import sample_count
+from jitkit.tasks.protocol import sample_count
 from jitkit_converters.errors import JitkitError
 
-Loss = str | Callable[[Any, Any], Tensor]
 _IGNORED = -100  # torch's mark for a position that has no label.
 _ALIASES = {
     "ce": "cross-entropy",
@@ -41,12 +41,6 @@ class Objective:
             return "scores" if self.name == "mse" else "logits"
         on_logits = self.function in _ON_LOGITS or isinstance(self.function, nn.CrossEntropyLoss | nn.BCEWithLogitsLoss)
         return "logits" if on_logits else "outputs"
-
-    def run(self, ending: OutputSpec, model: Callable[..., Any], *inputs: Any) -> Any:
-        """Call `model` for what this loss takes."""
-        if self.takes == "logits":
-            return ending.logits(model, *inputs)
-        return ending.scores(model(*inputs)) if self.takes == "scores" else model(*inputs)
 
     def __call__(self, result: Any, targets: Any) -> Tensor:
         """The mean loss of a batch."""
@@ -77,12 +71,12 @@ class Objective:
             return labelled.sum()
         return (self.class_weights.to(targets.device, non_blocking=True)[targets.clamp_min(0).long()] * labelled).sum()
 
-    def checked(self, ending: OutputSpec, targets: Any) -> Any:
+    def checked(self, output: OutputSpec, targets: Any) -> Any:
         """The targets of a DataLoader's batch as this loss takes them. Those that it would misread are refused."""
-        if self.name not in ("cross-entropy", "bce") or ending.rank != 2:
+        if self.name not in ("cross-entropy", "bce") or output.rank != 2:
             return targets
-        if self.name == "cross-entropy" and targets.shape[1:] == (ending.num_classes,):
-            if not are_distributions(targets, ending):
+        if self.name == "cross-entropy" and targets.shape[1:] == (output.num_classes,):
+            if not are_distributions(targets, output):
                 raise JitkitError(
                     'Cross-entropy needs rows of targets that sum to 1. Give loss="bce" for several labels, or '
                     'loss="mse" for other values.'
@@ -90,32 +84,32 @@ class Objective:
             return targets if targets.is_floating_point() else targets.float()
         if targets.is_floating_point():
             return _chances(targets) if self.name == "bce" else targets
-        labels, count = targets.long(), max(ending.num_classes, 2)
+        labels, count = targets.long(), max(output.num_classes, 2)
         beyond = ((labels < 0) | (labels >= count)) & ((labels != _IGNORED) | (self.name == "bce"))
         if beyond.any():
             raise JitkitError(
-                f"A batch has the label {int(labels[beyond][0])}, but the model has only {ending.num_classes} "
+                f"A batch has the label {int(labels[beyond][0])}, but the model has only {output.num_classes} "
                 f"output(s), for labels 0 to {count - 1}. new_head=True resizes its last layer; "
                 'loss="mse" is for a regression.'
             )
         return targets
 
 
-def are_distributions(targets: Any, ending: OutputSpec) -> bool:
+def are_distributions(targets: Any, output: OutputSpec) -> bool:
     """Whether each row of targets shares out 1 among the classes, as one-hot and mixed labels do."""
     if (
         not isinstance(targets, Tensor)
-        or ending.rank != 2
-        or ending.num_classes == 1
-        or targets.shape[1:] != (ending.num_classes,)
+        or output.rank != 2
+        or output.num_classes == 1
+        or targets.shape[1:] != (output.num_classes,)
     ):
         return False
     return bool((targets >= 0).all() and ((targets.sum(1) - 1).abs() < 1e-2).all())
 
 
-def choose_objective(loss: Loss, targets: Any, ending: OutputSpec) -> Objective:
+def choose_objective(loss: Loss, targets: Any, output: OutputSpec) -> Objective:
     """With "auto": the loss that these targets and the model's outputs call for."""
-    width = ending.num_classes
+    width = output.num_classes
     if not isinstance(loss, str):
         return Objective("custom", loss)
     if not isinstance(targets, Tensor):
@@ -124,12 +118,10 @@ def choose_objective(loss: Loss, targets: Any, ending: OutputSpec) -> Objective:
         name = _ALIASES.get(loss.lower().replace("_", "-"))
         if name is None:
             raise JitkitError(f"There is no loss called {loss}. Use auto, cross-entropy, bce or mse.")
-    elif targets.is_floating_point() or (ending.rank == 2 and targets.shape[1:] == (width,)):
+    elif targets.is_floating_point() or (output.rank == 2 and targets.shape[1:] == (width,)):
         name = "bce" if bool(((targets == 0) | (targets == 1)).all()) else "mse"
     else:
         name = "bce" if width == 1 else "cross-entropy"
-    if name == "cross-entropy" and width == 1:
-        raise JitkitError("Cross-entropy over one output is always 0. Use --loss bce, or --new-head.")
     if name == "bce" and targets.is_floating_point():
         _chances(targets)
     return Objective(name)
@@ -146,7 +138,9 @@ def class_weights(asked: str | Sequence[float], labels: Tensor | None, width: in
     count = max(width, 2)
     if isinstance(asked, str):
         if labels is None or labels.dim() > 1:
-            raise JitkitError("Balanced class weights need images with one label each. Give the weights as numbers.")
+            raise JitkitError(
+                "Balanced class weights need data from load_data, with one label each. Give the weights as numbers."
+            )
         sizes = labels.bincount(minlength=count)
         return torch.where(sizes > 0, len(labels) / (sizes * (sizes > 0).sum()), 1.0)
     if len(asked) != count:

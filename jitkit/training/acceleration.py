@@ -1,9 +1,8 @@
-"""Putting a run on its fast paths: rewritten graphs, and a frozen beginning that is computed once."""
+"""Putting a run on its fast paths: rewritten graphs, and a frozen prefix that is computed once."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 from jitkit.core.isolation import unchanged
 from jitkit.speed.graph_cache import GraphCache
 from jitkit.speed.prefix import Halves, cut, holds
-from jitkit.tasks.batches import ImageBatches
+from jitkit.tasks.batches import Batches, SplitBatches
 from jitkit.training.network import Network
 from jitkit.training.recipe import Recipe
 
@@ -28,65 +27,65 @@ class Paths:
     choices: tuple[str, ...] = ()
 
 
-def accelerate(network: Network, train: ImageBatches, val: ImageBatches | None, recipe: Recipe, relay: bool) -> Paths:
-    """With `relay`, weights may change their layout in memory while an epoch runs."""
-    rewrite = recipe.fast and recipe.precision == "fp32" and not recipe.compile
-    programs = GraphCache(network.model, network.plain, rewrite)
+def accelerate(network: Network, train: Batches, val: Batches | None, recipe: Recipe, channels_last: bool) -> Paths:
+    """With `channels_last`, weights may change their layout in memory while an epoch runs."""
+    graphs = GraphCache(network.model, network.plain, recipe.fast and recipe.precision == "fp32" and not recipe.compile)
     budget = recipe.cache_mb << 20
-    training = _prepare(network, programs, train, recipe, budget, training=True)
+    training = _prepare(network, graphs, train, recipe, budget, training=True)
     budget -= sum(feature.nbytes for feature in train.features or ())
-    validation = _prepare(network, programs, val, recipe, budget, training=False) if val else programs
-    if relay and train.features is None:
-        network.channels_last, programs.relaid = programs.weights, bool(programs.weights)
+    validation = _prepare(network, graphs, val, recipe, budget, training=False) if val else graphs
+    if channels_last and train.features is None:
+        network.channels_last, graphs.channels_last = graphs.weights, bool(graphs.weights)
     cached = [name for name, batches in (("training", train), ("validation", val)) if batches and batches.features]
-    return Paths(training, validation, (*programs.rewrites, *(f"frozen layers cached for {name}" for name in cached)))
+    return Paths(training, validation, (*graphs.rewrites, *(f"frozen layers cached for {name}" for name in cached)))
 
 
 def _prepare(
-    network: Network, programs: GraphCache, batches: ImageBatches, recipe: Recipe, budget: int, *, training: bool
+    network: Network, graphs: GraphCache, batches: Batches, recipe: Recipe, budget: int, *, training: bool
 ) -> Forward:
     partly_frozen = any(treatment == "frozen" for _, _, treatment in network.rows())
     with unchanged(network.model), torch.set_grad_enabled(training):
         network.model.train(training)
-        if recipe.fast and partly_frozen and recipe.epochs > 1 and not batches.augment:
-            rest = _cache_prefix(network, programs, batches, budget)
-            if rest is not None:
+        if isinstance(batches, SplitBatches):
+            repeats = recipe.fast and partly_frozen and recipe.epochs > 1 and not batches.preprocessor.augment
+            if repeats and (rest := _cache_prefix(network, graphs, batches, budget)):
                 return rest
-        batches.keep_on_device()
-        for size, calls in Counter(batches.own_sizes()).items():
-            example = batches.inputs(torch.arange(size))
-            if recipe.compile and training and size == batches.own_sizes()[0]:
-                programs.compile(example)
+            batches.keep_on_device()
+        for number, (example, calls) in enumerate(batches.examples()):
+            if recipe.compile and training and number == 0:
+                graphs.compile(example)
             else:
-                programs.prepare(example, calls * recipe.epochs)
-    return programs
+                graphs.prepare(example, calls * recipe.epochs)
+    return graphs
 
 
-def _cache_prefix(network: Network, programs: GraphCache, batches: ImageBatches, budget: int) -> Forward | None:
+def _cache_prefix(network: Network, graphs: GraphCache, batches: SplitBatches, budget: int) -> Forward | None:
     """Gives `batches` the features of its samples, and returns what takes those; or None, and changes nothing."""
     changing = [*network.optimized().values(), *network.changing_buffers]
     halves: dict[int, Halves] = {}
-    for size in dict.fromkeys(batches.own_sizes()):
-        example = batches.inputs(torch.arange(size))
-        graph = programs.graph(example)
+    for inputs, _ in batches.examples():
+        example, graph = inputs[0], graphs.graph(inputs) if len(inputs) == 1 else None
         found = None if graph is None else cut(graph, changing)
         if graph is None or found is None or any(found.shapes != other.shapes for other in halves.values()):
             return None
-        needed = sum(map(math.prod, found.shapes)) * example.element_size() * len(batches.split)
-        if needed > budget or (not halves and (size < 2 or not holds(found, graph, example))):
+        needed = sum(map(math.prod, found.shapes)) * max(example.element_size(), 4) * len(batches.source)
+        if needed > budget or (not halves and (len(example) < 2 or not holds(found, graph, example))):
             return None
-        halves[size] = found
+        halves[len(example)] = found
+    if not halves:
+        return None
     size, first = next(iter(halves.items()))
     batches.features = _features(first.prefix, batches, size)
     return lambda *features: halves[len(features[0])].rest.forward(*features)
 
 
 @torch.no_grad()
-def _features(prefix: Forward, batches: ImageBatches, size: int) -> list[Tensor]:
-    """In fixed batches, so that a resumed run gets the same bits."""
-    count, stores = len(batches.split), list[Tensor]()
-    for start, inputs in zip(range(0, count, size), batches.padded_inputs(size), strict=True):
-        features = prefix(inputs)
+def _features(prefix: Forward, batches: SplitBatches, size: int) -> list[Tensor]:
+    """In batches of one size, the last filled up, so that a resumed run gets the same bits."""
+    count, stores = len(batches.source), list[Tensor]()
+    pieces = torch.arange(math.ceil(count / size) * size).clamp(max=count - 1).split(size)
+    for start, prepared in zip(range(0, count, size), batches.prepared(pieces), strict=True):
+        features = prefix(*prepared.inputs)
         stores = stores or [feature.new_empty(count, *feature.shape[1:]) for feature in features]
         for store, feature in zip(stores, features, strict=True):
             store[start : start + size] = feature[: count - start]

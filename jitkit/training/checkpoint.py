@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import shutil
 from collections.abc import Mapping
@@ -16,11 +15,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from jitkit.core.atomic import check_writable, staged
-from jitkit.tasks.batches import tensor_bytes
-from jitkit.training.history import Epoch
+from jitkit.core.results import Epoch
+from jitkit.tasks.batches import digest_of
 from jitkit_converters.errors import JitkitError
 
-VERSION = 1
+VERSION = 2
 FILE_NAME = "checkpoint.safetensors"
 
 
@@ -89,8 +88,10 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
     try:
         with safe_open(path, "pt") as file:
             header = json.loads(file.metadata()["jitkit"])
-            if header["version"] != VERSION:
-                raise JitkitError(f"{path} has version {header['version']}; this jitkit reads {VERSION}. Upgrade it.")
+            if header["version"] not in (1, VERSION):
+                raise JitkitError(
+                    f"{path} has version {header['version']}; this jitkit reads up to {VERSION}. Upgrade it."
+                )
             flat = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
         if digest(flat) != header["digest"]:
             raise ValueError("its checksum does not match")
@@ -111,8 +112,7 @@ def differences(stored: Mapping[str, Any], present: Mapping[str, Any]) -> list[s
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:
-    hashed = hashlib.sha256()
-    for name in sorted(tensors):
-        hashed.update(f"{name}{list(tensors[name].shape)}".encode(errors="replace"))
-        hashed.update(tensor_bytes(tensors[name]))
-    return hashed.hexdigest()[:16]
+    described = (
+        (f"{name}{list(tensors[name].shape)}".encode(errors="replace"), tensors[name]) for name in sorted(tensors)
+    )
+    return digest_of(described)

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, distributed
 
 from jitkit.core.devices import resolve_device
+from jitkit.core.results import Evaluation
 from jitkit.tasks.batches import Shard
+from jitkit.tasks.protocol import MetricAccumulator
 from jitkit_converters.errors import JitkitError
 
 
@@ -51,10 +53,11 @@ def summed(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def summed_by_name(values: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    if this_shard().count == 1:
-        return values
-    return {name: summed(torch.as_tensor(values[name], device=device)) for name in sorted(values)}
+def result_of(metric: MetricAccumulator, device: torch.device) -> Evaluation:
+    """Over the samples of all processes."""
+    if this_shard().count > 1:
+        metric.sums = {name: summed(torch.as_tensor(metric.sums[name], device=device)) for name in sorted(metric.sums)}
+    return metric.result()
 
 
 def take_from_first(tensors: Iterable[Tensor]) -> None:

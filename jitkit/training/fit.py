@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,18 +17,17 @@ from torch.optim import Optimizer
 from jitkit.adapt.usage import requiring_grad
 from jitkit.core.devices import device_of, explaining_memory
 from jitkit.core.progress import Progress, Silent
-from jitkit.data.split import Data
-from jitkit.tasks.batches import ImageBatches
-from jitkit.tasks.binding import DataLike, PreprocessOptions, as_data
-from jitkit.tasks.objectives import Loss
+from jitkit.data.loader import Loader
+from jitkit.data.sources import DataLike, Source, sources_of
+from jitkit.modalities.options import Loss, Options
 from jitkit.training import distributed
-from jitkit.training.acceleration import Paths, accelerate
+from jitkit.training.acceleration import accelerate
 from jitkit.training.checkpoint import Checkpoint, differences, prepare_folder, read_checkpoint
 from jitkit.training.history import History
 from jitkit.training.job import Job, Request, prepare
 from jitkit.training.loop import Callback, Loop
 from jitkit.training.optimizers import OptimizerLike, make_optimizer
-from jitkit.training.recipe import Recipe
+from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit.training.step import Stepper
 from jitkit_converters.errors import JitkitError
 
@@ -59,20 +58,18 @@ def fit(
     own = None if isinstance(optimizer, str) else optimizer
     if own is not None:
         _check_own_optimizer(own, settings)
-    settings = {"optimizer": "adam" if own is not None else optimizer, **settings}
-    feeding = PreprocessOptions(
-        **{field.name: settings.pop(field.name) for field in fields(PreprocessOptions) if field.name in settings}
-    )
-    source, held = _sources(data, val)
+    settings |= {"optimizer": "adam" if own is not None else optimizer, "loss": loss}
+    options, recipe = Options.taken_from(settings), Recipe.of(settings)
+    sources = _sources(data, val, recipe)
     with distributed.joined(device or device_of(model)) as target:
         model.to(target)
         progress = (progress or Progress()) if distributed.this_shard().rank == 0 else Silent()
         folder = None if checkpoint_dir is None else Path(checkpoint_dir)
-        request = Request(Recipe.of(settings), feeding, loss, folder, progress, own is not None)
-        if settings.get("val_fraction") and held is None and not isinstance(source, Data):
+        request = Request(recipe, options, folder, progress, own is not None)
+        if settings.get("val_fraction") and val is None and isinstance(sources.get("train"), Loader):
             progress.warn("val_fraction holds nothing out of a DataLoader. Give validation data as val.")
         stored = stored_run(request, resume)
-        job = prepare(model, source, held, request)
+        job = prepare(model, sources, request)
         check_same_run(job, stored)
         return run(job, stored, own, callback)
 
@@ -109,23 +106,21 @@ def check_same_run(job: Job, stored: Checkpoint | None) -> None:
 def run(job: Job, stored: Checkpoint | None, own_optimizer: Any = None, callback: Callback | None = None) -> History:
     network, recipe = job.network, job.recipe
     with requiring_grad(network.model, network.trained.values()), _as_training(network.model, recipe.batch_size):
-        paths = Paths(network.plain, network.plain)
-        if isinstance(job.train, ImageBatches) and (job.val is None or isinstance(job.val, ImageBatches)):
-            paths = accelerate(network, job.train, job.val, recipe, relay=own_optimizer is None)
-        elif recipe.compile:
-            paths = Paths(torch.compile(network.plain), network.plain)
+        paths = accelerate(network, job.train, job.val, recipe, channels_last=own_optimizer is None)
         try:
-            network.unsettle()
-            stepper = Stepper(network, job.task.objective, _optimizer(job, own_optimizer), recipe)
+            network.use_channels_last()
+            stepper = Stepper(network, job.train.task, _optimizer(job, own_optimizer), recipe)
             history = Loop(job, stepper, paths, callback).run(stored)
         finally:
-            network.settle()
-    before, best = history.initial, history.best
-    if before and best and before.accuracy is not None and (best.val_accuracy or 0) < before.accuracy - 0.01:
-        job.progress.warn(
-            f"Training made the model worse on the validation data, from {before.accuracy:.2%} to "
-            f"{best.val_accuracy:.2%} at best. Try a lower --lr."
-        )
+            network.write_back()
+    start, best = history.initial, history.best
+    for metric in start.legend[:1] if start else ():
+        if start and best and metric.gain(start.metrics[metric.name], best.metrics.get(metric.name, math.nan)) > 0.01:
+            before, after = (f"{each.metrics[metric.name]:{metric.format}}" for each in (start, best))
+            job.progress.warn(
+                f"Training made the model worse on the validation data: its {metric.label} went from {before} to "
+                f"{after} at best. Try a lower --lr."
+            )
     return history
 
 
@@ -175,8 +170,11 @@ def _check_own_optimizer(optimizer: Any, settings: dict[str, Any]) -> None:
         )
 
 
-def _sources(data: DataLike, val: DataLike | None) -> tuple[Any, Any]:
-    source, held = as_data(data), None if val is None else as_data(val)
-    if held is not None and isinstance(source, Data) != isinstance(held, Data):
+def _sources(data: DataLike, val: DataLike | None, recipe: Recipe) -> dict[str, Source]:
+    sources = sources_of(data, recipe.batch_size or BATCH_SIZE, shuffle=True)
+    if val is not None:
+        given = sources_of(val, recipe.batch_size or BATCH_SIZE)
+        sources["val"] = next(given[name] for name in ("val", "test", "train") if name in given)
+    if len(set(map(type, sources.values()))) > 1:
         raise JitkitError("The training and validation data must both come from load_data, or both be DataLoaders.")
-    return source, (held.val or held.test or held.train) if isinstance(held, Data) else held
+    return {name: source for name, source in sources.items() if name != "val" or val is not None or recipe.val_fraction}

@@ -3,31 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from jitkit.core.results import Epoch, Evaluation
 from jitkit.training.recipe import Recipe
 from jitkit_converters.errors import JitkitError
-
-if TYPE_CHECKING:
-    from jitkit.tasks.metrics import Evaluation
-
-
-@dataclass(frozen=True)
-class Epoch:
-    epoch: int
-    """Counted from 1."""
-    loss: float
-    val_accuracy: float | None
-    val_loss: float | None
-    seconds: float
-    lr: float
-    """The rate of the epoch's last step."""
-
-    def beats(self, other: Epoch) -> bool:
-        """By validation accuracy, then by validation loss. Without validation, the later epoch wins."""
-        if self.val_loss is None or other.val_loss is None:
-            return True
-        return (self.val_accuracy or 0, -self.val_loss) > (other.val_accuracy or 0, -other.val_loss)
 
 
 @dataclass(frozen=True)
@@ -45,6 +24,15 @@ class History:
     @property
     def best(self) -> Epoch | None:
         return self.epochs[self.best_epoch - 1] if self.best_epoch else None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Of the kept weights, on the validation data."""
+        return self.best.metrics if self.best else self.initial_metrics
+
+    @property
+    def initial_metrics(self) -> dict[str, float]:
+        return self.initial.metrics if self.initial else {}
 
 
 class DivergedError(JitkitError):

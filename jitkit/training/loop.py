@@ -14,12 +14,13 @@ from torch import Tensor
 
 from jitkit.core.devices import device_of
 from jitkit.core.isolation import evaluating
-from jitkit.tasks.batches import Batch
-from jitkit.tasks.metrics import Evaluation, MetricAccumulator, measure
+from jitkit.core.results import Epoch, Evaluation
+from jitkit.inference.evaluation import accumulate
+from jitkit.tasks.protocol import Batch
 from jitkit.training import distributed
 from jitkit.training.acceleration import Paths
 from jitkit.training.checkpoint import Checkpoint, Position, differences, write_checkpoint
-from jitkit.training.history import DivergedError, Epoch, History
+from jitkit.training.history import DivergedError, History
 from jitkit.training.interrupts import deferred_interrupt
 from jitkit.training.job import Job
 from jitkit.training.optimizers import rate_factor
@@ -71,7 +72,7 @@ class Loop:
         position, steps = self._position, self._job.steps_per_epoch
         number = len(position.epochs) + 1
         self._network.run = self._paths.train
-        self._network.unsettle()
+        self._network.use_channels_last()
         self._network.model.train()
         started = time.perf_counter() - position.seconds
         unseen = torch.zeros(2, device=self._device)
@@ -109,35 +110,27 @@ class Loop:
         if not all(t.isfinite().all() for t in watched) or (result and not math.isfinite(result.loss)):
             raise self._diverged("The weights or the validation loss stopped being finite")
         number = len(position.epochs) + 1
-        epoch = Epoch(
-            epoch=number,
-            loss=position.loss_sum / (position.weight_sum or 1),
-            val_accuracy=result.accuracy if result else None,
-            val_loss=result.loss if result else None,
-            seconds=position.seconds + time.perf_counter() - started,
-            lr=self._stepper.rate * rate_factor(self._recipe, number * steps - 1, steps),
-        )
+        seconds = position.seconds + time.perf_counter() - started
+        rate = self._stepper.rate * rate_factor(self._recipe, number * steps - 1, steps)
+        epoch = Epoch.of(number, position.loss_sum / (position.weight_sum or 1), result, seconds, rate)
         best = position.best_epoch
-        if not best or epoch.beats(position.epochs[best - 1]):
+        if not best or epoch.beats(position.epochs[best - 1], self._job.train.task.monitor):
             best = number
             _put(self._network.state(), self._best)
         done = number == self._recipe.epochs or number - best >= (self._recipe.patience or math.inf)
         self._position = Position([*position.epochs, epoch], best_epoch=best, finished=done)
         self._save()
         self._job.progress.epoch(epoch)
-        self._network.settle()
+        self._network.write_back()
         if self._anyone(self._callback is not None and self._callback(epoch) is True):
             self._position.finished = True
             self._save()
 
     def _validate(self) -> Evaluation | None:
-        task, val = self._job.task, self._job.val
-        if val is None:
+        if (val := self._job.val) is None:
             return None
         with evaluating(self._network.model):
-            tally = measure(self._paths.val, val.epoch(), MetricAccumulator(task.objective, task.ending))
-        tally.sums = distributed.summed_by_name(tally.sums, self._device)
-        return tally.result(task.classes)
+            return distributed.result_of(accumulate(self._paths.val, val.epoch(), val.task), self._device)
 
     def _seed(self, seed: int) -> None:
         # torch.manual_seed also seeds every kind of device that is absent, which takes longer than a small step.
@@ -178,7 +171,7 @@ class Loop:
         return DivergedError(
             f"{what} in epoch {len(position.epochs) + 1}, by step {position.step}, so the run has stopped and keeps "
             f"the weights {kept}. Try a lower rate (--lr {rate / 10:g}), --clip-norm 1 or --warmup 1, "
-            "and check --normalize.",
+            "and check the scale of the inputs.",
             self._history(),
         )
 

@@ -11,31 +11,30 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from jitkit.adapt.freezing import frozen_buffers, matching
-from jitkit.adapt.head import required_head
 from jitkit.adapt.lora import LowRank, layer_weights
 from jitkit.adapt.usage import batch_norms, requiring_grad
+from jitkit.core.autograd import reached_leaves
 from jitkit.core.intercept import StoredStatistics
 from jitkit.core.isolation import unchanged
 from jitkit.core.progress import Progress
 from jitkit.core.state import name_of
-from jitkit.probing.outputs import find_output
-from jitkit.tasks.batches import sample_count
-from jitkit.tasks.binding import Task
+from jitkit.tasks.protocol import Task, sample_count
 from jitkit.training.recipe import Recipe
 from jitkit_converters.errors import JitkitError, listed
-from jitkit_converters.torch_compat import tree_leaves, tree_map_only
+from jitkit_converters.torch_compat import own_buffers, tree_leaves, tree_map_only
 
 
 class Network(nn.Module):
     """`probe` is a small batch, which shows how the model uses its tensors."""
 
-    def __init__(self, model: nn.Module, task: Task, recipe: Recipe, probe: tuple[Any, ...]) -> None:
+    def __init__(
+        self, model: nn.Module, task: Task, recipe: Recipe, probe: tuple[Any, ...], progress: Progress
+    ) -> None:
         super().__init__()
-        self.model, self._task = model, task
-        self._endings = {False: task.ending, True: find_output(model, probe, task.ending.output, training=True)}
+        self.model, self._tasks = model, {False: task, True: task.rebound(model, probe, training=True)}
         named = dict(model.named_parameters())
         needs_head = recipe.head_only or recipe.body_lr is not None or (recipe.lora and recipe.new_head)
-        self.head = set(required_head(model, probe, task.ending).axes) if needs_head else set()
+        self.head = task.head(model, probe) if needs_head else set()
         layers = batch_norms(model, probe)
         frozen = matching(model, recipe.freeze)
         if recipe.freeze_batchnorm:
@@ -60,9 +59,10 @@ class Network(nn.Module):
         self.changing_buffers: list[Tensor] = []
         self._carried: list[tuple[dict[str, Any], str]] = []
         self.channels_last: list[nn.Parameter] = []
-        """Weights that have that layout from `unsettle` to `settle`."""
+        """Weights that have that layout from `use_channels_last` to `write_back`."""
         self.run: Callable[..., Any] = self.plain
         """What `forward` calls: `plain`, or something faster."""
+        self._examine(probe, progress)
 
     def forward(self, *inputs: Any) -> Any:
         result = self.run(*inputs)
@@ -80,7 +80,7 @@ class Network(nn.Module):
         if self.model.training and (self._statistics or sample_count(inputs) == 1):
             frozen = StoredStatistics(self._statistics)
         with frozen:
-            return self._task.objective.run(self._endings[self.model.training], model, *inputs)
+            return self._tasks[self.model.training].forward(model, *inputs)
 
     def optimized(self) -> dict[str, Tensor]:
         """The tensors that the optimizer changes."""
@@ -95,7 +95,7 @@ class Network(nn.Module):
         frozen = set(map(id, self._frozen))
         return self.optimized() | {name: b for name, b in self.model.named_buffers() if id(b) not in frozen}
 
-    def examine(self, probe: tuple[Any, ...], progress: Progress) -> None:
+    def _examine(self, probe: tuple[Any, ...], progress: Progress) -> None:
         """One training pass shows which parameters get no gradient, and which buffers change."""
         tensors = self.optimized()
         if not tensors:
@@ -105,8 +105,8 @@ class Network(nn.Module):
         before = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         with unchanged(self.model), requiring_grad(self.model, self.trained.values()), torch.enable_grad():
             self.model.train()
-            reached = _leaves_behind(tree_leaves(self.plain(*probe)))
-            holders = [holder for part in self.model.modules() for holder in (vars(part), part._buffers)]
+            reached = reached_leaves(tree_leaves(self.plain(*probe)))
+            holders = [holder for part in self.model.modules() for holder in (vars(part), own_buffers(part))]
             self._carried = [(h, name) for h in holders for name, value in h.items() if _has_history(value)]
             changed = [name for name, buffer in self.model.named_buffers() if not torch.equal(buffer, before[name])]
         self.changing_buffers = [buffer for name, buffer in self.state().items() if name in changed]
@@ -132,12 +132,12 @@ class Network(nn.Module):
 
         return [(name, tuple(p.shape), treatment(name)) for name, p in self.model.named_parameters()]
 
-    def unsettle(self) -> None:
+    def use_channels_last(self) -> None:
         for weight in self.channels_last:
             weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
     @torch.no_grad()
-    def settle(self) -> None:
+    def write_back(self) -> None:
         """Make the model itself what has been trained: LoRA merged, layouts and frozen counters as they were."""
         self.zero_grad()
         for weight in self.channels_last:
@@ -151,13 +151,3 @@ class Network(nn.Module):
 def _has_history(value: Any) -> bool:
     parts = value if isinstance(value, list | tuple) else [value]
     return any(isinstance(part, Tensor) and part.grad_fn is not None for part in parts)
-
-
-def _leaves_behind(outputs: list[Any]) -> set[int]:
-    pending, seen = [value.grad_fn for value in outputs if isinstance(value, Tensor)], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending.extend(child for child, _ in node.next_functions)
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}

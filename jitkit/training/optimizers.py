@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from jitkit.core.results import Evaluation
 from jitkit.training.recipe import BATCH_SIZE, Recipe
 
 OptimizerLike = str | Optimizer | Callable[[list[Tensor]], Optimizer]
@@ -69,10 +70,10 @@ def default_batch_size(samples: int) -> int:
 
 
 @torch.no_grad()
-def default_rate(recipe: Recipe, weights: Iterable[Tensor], steps: int, accuracy: float | None) -> tuple[float, str]:
+def default_rate(recipe: Recipe, weights: Iterable[Tensor], steps: int, start: Evaluation) -> tuple[float, str]:
     """The peak rate for a run of this many steps, and the reason.
 
-    `weights` are the tensors that will change, and `accuracy` is the model's on some training data.
+    `weights` are the tensors that will change, and `start` is how the model does on some training data.
     """
     matrices = [weight for weight in weights if sum(size > 1 for size in weight.shape) > 1 and weight.any()]
     # Small batches have noisy gradients.
@@ -90,7 +91,7 @@ def default_rate(recipe: Recipe, weights: Iterable[Tensor], steps: int, accuracy
         reason = f"for {len(sizes)} layers with weights of about {size:.2g}"
     if recipe.optimizer == "rmsprop":
         rate *= 0.3  # It has no momentum to average its steps.
-    if accuracy is not None and accuracy > 0.6:
+    if (accuracy := start.accuracy) is not None and accuracy > 0.6:
         # A model that is mostly right has more to lose than to learn.
         rate *= max((1 - accuracy) / 0.4, 0.05)
         reason += f", in a model that starts at {accuracy:.0%}"

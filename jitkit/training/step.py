@@ -12,8 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from jitkit.core.devices import device_of
-from jitkit.tasks.batches import Batch
-from jitkit.tasks.objectives import Objective
+from jitkit.tasks.protocol import Batch, Task
 from jitkit.training.distributed import this_shard
 from jitkit.training.network import Network
 from jitkit.training.recipe import Recipe
@@ -22,8 +21,8 @@ _LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Stepper:
-    def __init__(self, network: Network, objective: Objective, optimizer: Optimizer, recipe: Recipe) -> None:
-        self._objective, self._recipe, self.optimizer = objective, recipe, optimizer
+    def __init__(self, network: Network, task: Task, optimizer: Optimizer, recipe: Recipe) -> None:
+        self._task, self._recipe, self.optimizer = task, recipe, optimizer
         self._device, self._processes = device_of(network), this_shard().count
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=recipe.precision == "fp16")
@@ -37,7 +36,7 @@ class Stepper:
 
         Gives this process's part of the summed loss, which stays on the device, and what the sum is divided by.
         """
-        total = sum(float(self._objective.weight(batch.whole)) for batch in batches)
+        total = sum(float(self._task.weight(batch.whole)) for batch in batches)
         summed = torch.zeros((), device=self._device)
         self.optimizer.zero_grad()
         for batch in batches:
@@ -58,8 +57,8 @@ class Stepper:
             result = self._forward(*batch.inputs)
         if dtype and isinstance(result, Tensor):
             result = result.float()
-        loss = self._objective(result, batch.targets)
-        return loss * (self._objective.weight(batch.targets) * batch.counted)
+        loss = self._task.loss(result, batch.targets)
+        return loss * (self._task.weight(batch.targets) * batch.counted)
 
     def _without_exchange(self) -> AbstractContextManager[Any]:
         return self._forward.no_sync() if isinstance(self._forward, DistributedDataParallel) else nullcontext()

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import os
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
 from jitkit.core.devices import device_of
+from jitkit.core.results import Evaluation
 from jitkit.core.state import state_of
-from jitkit.data.split import Data, Split
-from jitkit.inference.evaluation import evaluate_batches
+from jitkit.data.sources import Source, sources_of
+from jitkit.data.split import Data
+from jitkit.inference.evaluation import Measured, measure_source
 from jitkit.inference.runtimes import Runtime, open_runtime
-from jitkit.probing.outputs import find_output
 from jitkit.saving import Saved, check_conversion, check_target, save
-from jitkit.tasks.batches import ImageBatches
-from jitkit.tasks.binding import Task
-from jitkit.tasks.metrics import Evaluation
 from jitkit.training import distributed
 from jitkit.training.fit import check_same_run, run, stored_run
 from jitkit.training.history import DivergedError, History
@@ -37,11 +36,27 @@ class Tuned:
     saved: Saved
     history: History
     before: Evaluation
-    after: Evaluation
-    """Of the saved file, in its own runtime, on `test`."""
-    test: Split
+    after: Measured
+    """The saved file, in its own runtime, on the test split."""
     diverged: str | None = None
     """Why the run stopped, if its loss stopped being finite."""
+
+    def as_json(self) -> dict[str, Any]:
+        after, history = self.after.result, self.history
+        shared = ("accuracy", "metrics", "loss", "mean_absolute_error", "samples", "runtime", "device")
+        return {
+            "output": str(self.saved.path),
+            "initial_accuracy": self.before.accuracy,
+            "initial_metrics": self.before.metrics,
+            **{name: getattr(after, name) for name in shared},
+            "best_epoch": history.best_epoch,
+            "epochs": [asdict(epoch) for epoch in history.epochs],
+            "normalize": after.normalization,
+            **{name: getattr(history.recipe, name) for name in ("batch_size", "lr", "schedule")},
+            "no_gradient": history.no_gradient,
+            "verified_by": self.saved.runtime,
+            **({"ok": False, "error": self.diverged} if self.diverged else {}),
+        }
 
 
 def tune(
@@ -51,10 +66,10 @@ def tune(
     first = distributed.this_shard().rank == 0
     distributed.from_first(lambda: check_target(model, output))
     stored = stored_run(request, resume)
-    job = prepare(model, _with_test_split(data, request), None, request)
+    job = prepare(model, _sources(data, request), request)
     check_same_run(job, stored)
     distributed.from_first(lambda: check_conversion(model, output))
-    before = _measure(Runtime(model, "torch", device_of(model)), job) if first else None
+    before = _measure(Runtime(model, "torch", device_of(model)), job).result if first else None
     if before is not None:
         request.progress.starting(before)
     try:
@@ -63,43 +78,36 @@ def tune(
         if not error.history.best_epoch:
             raise
         history, diverged = error.history, str(error)
-    if before is None or job.test is None:
+    if before is None:
         return None
     saved = _save_or_rescue(model, output, request.folder)
-    return Tuned(saved, history, before, _measure_saved(model, saved, job), job.test, diverged)
+    return Tuned(saved, history, before, _measure_saved(model, saved, job), diverged)
 
 
-def _with_test_split(data: Data, request: Request) -> Data:
-    if data.test is not None or data.train is None:
-        return data
-    if len(data.train) < 3:
-        raise JitkitError(
-            f"{data.train.source} has only {len(data.train)} sample(s): too few to hold out a test split."
-        )
-    # Another seed than the validation fold's, so that the two draws are unrelated.
-    train, test = data.train.hold_out(_TEST_FRACTION, request.recipe.seed + 1)
-    request.progress.chose("test split", f"{len(test):,} samples held out of training", "the data has no test split")
-    return replace(data, train=train, test=test)
+def _sources(data: Data, request: Request) -> dict[str, Source]:
+    if data.test is None and data.train is not None:
+        if len(data.train) < 3:
+            raise JitkitError(f"{data.train.source} has only {len(data.train)} sample(s): too few for a test split.")
+        # Another seed than the validation fold's, so that the two draws are unrelated.
+        train, test = data.train.hold_out(_TEST_FRACTION, request.recipe.seed + 1)
+        request.progress.chose("test split", f"{len(test):,} samples held out of training", "the data has none")
+        data = replace(data, train=train, test=test)
+    return sources_of(data if request.recipe.val_fraction else replace(data, val=None), BATCH_SIZE)
 
 
-def _measure(runtime: Runtime, job: Job, task: Task | None = None) -> Evaluation:
-    task = task or job.task
-    assert job.test is not None and task.preprocessing is not None
-    # The loss is the plain one, as `evaluate` gives it.
-    plain = replace(task, objective=replace(task.objective, smoothing=0.0, class_weights=None))
-    batches = ImageBatches(job.test, task.preprocessing, job.recipe.batch_size or BATCH_SIZE, device_of(runtime.model))
-    return evaluate_batches(runtime, plain, batches)
+def _measure(runtime: Runtime, job: Job) -> Measured:
+    assert job.test is not None
+    return measure_source(runtime, job.binding, job.test, job.recipe.batch_size or BATCH_SIZE)
 
 
-def _measure_saved(model: nn.Module, saved: Saved, job: Job) -> Evaluation:
+def _measure_saved(model: nn.Module, saved: Saved, job: Job) -> Measured:
     if not saved.runnable:
         return _measure(Runtime(model, "torch", device_of(model)), job)
     device = device_of(model)
     runtime = open_runtime(saved.path, "auto", device, job.progress, anywhere=True)
-    assert job.task.preprocessing is not None
     # Another format may spell the final softmax with other calls.
-    probe = (job.task.preprocessing.layout.blank(3, device_of(runtime.model)),)
-    return _measure(runtime, job, replace(job.task, ending=find_output(runtime.model, probe, job.task.ending.output)))
+    task = job.binding.task.rebound(runtime.model, job.binding.preprocessor.probe(job.test, device_of(runtime.model)))
+    return _measure(runtime, replace(job, binding=replace(job.binding, task=task)))
 
 
 def _save_or_rescue(model: nn.Module, output: Path, checkpoints: Path | None) -> Saved:

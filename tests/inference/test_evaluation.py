@@ -6,7 +6,7 @@ from PIL import Image
 from torch.nn import functional
 
 import jitkit
-from jitkit.modalities.image.layout import Layout, Preprocessing
+from jitkit.modalities.image.layout import Layout
 from jitkit.modalities.image.normalization import PRESETS
 from tests.support.samples import (
     DIGITS,
@@ -80,9 +80,10 @@ def test_channels_last_images_are_transposed_not_reshaped(tmp_path):
     ("name", "black", "white"), [("raw", 0, 255), ("unit", 0, 1), ("signed", -1, 1), ("mnist", -0.4242, 2.8215)]
 )
 def test_bytes_and_floats_are_normalised_alike(name, black, white):
-    preprocessing = Preprocessing(Layout((2,), (1, 1, 2)), PRESETS[name])
     for pixels, top in ((torch.tensor([0, 255], dtype=torch.uint8), 255), (torch.tensor([0.0, 1.0]), 1)):
-        assert preprocessing(pixels.reshape(1, 1, 1, 2), top)[0].tolist() == pytest.approx([black, white], abs=1e-4)
+        assert Layout((2,), (1, 1, 2)).arranged(pixels.reshape(1, 1, 1, 2), top, PRESETS[name])[
+            0
+        ].tolist() == pytest.approx([black, white], abs=1e-4)
 
 
 @pytest.mark.parametrize(("name", "normalize"), [("digits_traced.pt", "unit"), ("mnist_burn_bn.onnx", "mnist")])

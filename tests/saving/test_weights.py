@@ -47,7 +47,7 @@ def test_weights_that_jitkit_trained_bring_their_new_head_and_their_record(tmp_p
     fresh = jitkit.load(start)
     jitkit.load_weights(fresh, tmp_path / "tuned.safetensors")
     assert fresh(images).shape == (12, 6) and torch.equal(fresh(images), model.eval()(images))
-    assert metadata_of(fresh).normalization.name == "signed"
+    assert metadata_of(fresh).normalization["name"] == "signed"
 
 
 def test_every_misfit_is_listed_and_nothing_changes_unless_partial(tmp_path):

@@ -11,7 +11,7 @@ import jitkit
 from jitkit.core.state import state_of
 from jitkit.speed.graph_cache import GraphCache
 from jitkit.speed.small_maps import dense_convolution, depthwise_convolution
-from jitkit.speed.tracing import capture
+from jitkit.speed.tracing import trace
 from jitkit.training.checkpoint import read_checkpoint
 from tests.support.samples import DIGITS, bars_split, onnx_file
 
@@ -110,23 +110,23 @@ def writing_through_a_view(module, x):
 @pytest.mark.parametrize("code", [counting, lambda m, x: x if x.sum() > 0 else -x, lambda m, x: Straight.apply(x)])
 def test_what_a_graph_would_get_wrong_is_not_captured(code):
     model = Stored(code)
-    assert capture(model, model, torch.rand(2, 2, 4, 4)) is None and model.calls == 0
+    assert trace(model, model, (torch.rand(2, 2, 4, 4),)) is None and model.calls == 0
 
 
 def test_a_hook_is_never_left_out():
     model = jitkit.load(DIGITS)
-    assert capture(model, model, torch.rand(2, 1, 28, 28)) is not None
+    assert trace(model, model, (torch.rand(2, 1, 28, 28),)) is not None
     model.fc.register_forward_hook(lambda module, inputs, output: None)
-    assert capture(model, model, torch.rand(2, 1, 28, 28)) is None
+    assert trace(model, model, (torch.rand(2, 1, 28, 28),)) is None
 
 
 @pytest.mark.parametrize(("code", "rewritten"), [(writing_through_a_view, False), (lambda m, x: x.view(2, -1), True)])
 def test_views_keep_their_meaning(code, rewritten):
     model, x = Stored(code), torch.rand(2, 2, 4, 4)
-    programs = GraphCache(model, model)
-    programs.prepare(x, 100)
-    assert bool(programs.rewrites) == rewritten
-    torch.testing.assert_close(programs(x), model(x))
+    graphs = GraphCache(model, model)
+    graphs.prepare((x,), 100)
+    assert bool(graphs.rewrites) == rewritten
+    torch.testing.assert_close(graphs(x), model(x))
 
 
 def test_compile_gets_the_captured_graph_and_keeps_the_result(tmp_path, monkeypatch):

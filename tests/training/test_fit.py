@@ -8,8 +8,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import jitkit
+from jitkit.core.transfer import fits_on_device
 from jitkit.modalities.image.augment import flip, shift
-from jitkit.tasks.batches import fits_on_device
 from jitkit.training.checkpoint import read_checkpoint
 from jitkit.training.optimizers import rate_factor
 from jitkit.training.recipe import Recipe

@@ -31,42 +31,27 @@ class Layout:
     channels_last: bool = False
     dtype: torch.dtype = torch.float32
 
-    def blank(self, count: int, device: torch.device) -> Tensor:
-        """A batch of noise."""
+    def noise(self, count: int, device: torch.device) -> Tensor:
         noise = torch.rand(count, *self.sample, generator=torch.Generator().manual_seed(0))
         return (noise if self.dtype.is_floating_point else noise * 127).to(device, self.dtype)
 
-
-@dataclass(frozen=True)
-class Preprocessing:
-    layout: Layout
-    normalization: Normalization
-
-    def __post_init__(self) -> None:
-        channels, counts = self.layout.image[0], {len(self.normalization.mean), len(self.normalization.std)}
-        if not counts <= {1, channels} and (self.normalization.name, channels) != ("imagenet", 1):
-            raise JitkitError(f"The model takes {channels} channel(s), but the mean or std has {max(counts)} numbers.")
-        if not self.layout.dtype.is_floating_point and self.normalization.name != "raw":
-            raise JitkitError(f"The model takes pixels as integers ({self.layout.dtype}). Use --normalize raw.")
-
-    def __call__(self, pixels: Tensor, white: float) -> Tensor:
-        """From [N, *layout.image] on the scale 0..`white` to the model's input."""
-        layout, norm = self.layout, self.normalization
-        x = pixels.to(torch.float64 if layout.dtype == torch.float64 else torch.float32)
+    def arranged(self, pixels: Tensor, pixel_max: float, norm: Normalization) -> Tensor:
+        """From [N, *image] on the scale 0..`pixel_max` to the model's input."""
+        x = pixels.to(torch.float64 if self.dtype == torch.float64 else torch.float32)
         if norm.name == "raw":
-            x = x if white == 255 else x * (255 / white)
+            x = x if pixel_max == 255 else x * (255 / pixel_max)
         else:
-            x = x / white
+            x = x / pixel_max
             if any(norm.mean) or any(std != 1 for std in norm.std):
                 x = x.sub_(self._per_channel(norm.mean, x)).div_(self._per_channel(norm.std, x))
-        if not layout.dtype.is_floating_point:
-            x = x.round() - (128 if layout.dtype == torch.int8 else 0)
-        if layout.channels_last:
+        if not self.dtype.is_floating_point:
+            x = x.round() - (128 if self.dtype == torch.int8 else 0)
+        if self.channels_last:
             x = x.permute(0, 2, 3, 1)
-        return x.reshape(len(x), *layout.sample).to(layout.dtype).contiguous()
+        return x.reshape(len(x), *self.sample).to(self.dtype).contiguous()
 
     def _per_channel(self, values: tuple[float, ...], like: Tensor) -> Tensor | float:
-        if len(values) == 1 or self.layout.image[0] == 1:
+        if len(values) == 1 or self.image[0] == 1:
             return sum(values) / len(values)
         return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True).reshape(-1, 1, 1)
 
@@ -162,7 +147,7 @@ def _problem(model: nn.Module, layout: Layout) -> str | None:
     count = 3
     try:
         with evaluating(model):
-            outputs = model(layout.blank(count, device_of(model)))
+            outputs = model(layout.noise(count, device_of(model)))
     except Exception as error:  # Stored code can raise anything.
         return f"it fails: {(str(error).strip() or type(error).__name__).splitlines()[0]}"
     shapes = [tuple(leaf.shape) for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]

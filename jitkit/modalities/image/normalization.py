@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jitkit.modalities.options import Channels
 from jitkit_converters.errors import JitkitError
 
 
@@ -36,13 +36,9 @@ PRESETS = {
     )
 }
 
-Channels = float | Sequence[float] | None
 
-
-def asked_normalization(name: str | Normalization, mean: Channels = None, std: Channels = None) -> Normalization | None:
+def asked_normalization(name: str, mean: Channels = None, std: Channels = None) -> Normalization | None:
     """What a user's settings ask for; None stands for "auto"."""
-    if isinstance(name, Normalization):
-        return name
     if name != "auto" and name not in PRESETS:
         raise JitkitError(f"There is no normalisation called {name}. Use auto, {', '.join(PRESETS)}.")
     if mean is None and std is None:

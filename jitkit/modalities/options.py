@@ -1,0 +1,51 @@
+"""What a user may say about how data meets a model. This module imports no torch, for the command line's sake."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from jitkit_converters.errors import JitkitError
+
+Channels = float | Sequence[float] | None
+ShapeLike = str | Sequence[int] | Sequence[str | Sequence[int | str | None]] | None
+Loss = str | Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class PreprocessOptions:
+    """Each field is a keyword of `fit`, `evaluate` and `predict`, and a flag of their commands."""
+
+    input_kind: str = "auto"
+    input_shape: ShapeLike = None
+    """Batch first: (1, 3, 224, 224) or "1,3,224,224"; or one such for each input."""
+    normalize: str = "auto"
+    mean: Channels = None
+    std: Channels = None
+
+    @property
+    def shapes(self) -> Any:
+        """`input_shape`, with one entry for each input."""
+        given: Any = self.input_shape
+        return [given] if given and (isinstance(given, str) or isinstance(given[-1], int)) else given or None
+
+
+@dataclass(frozen=True)
+class Options(PreprocessOptions):
+    """With those of the task."""
+
+    task: str = "auto"
+    loss: Loss = "auto"
+    output_index: int | None = None
+    """Which of several outputs holds the scores."""
+    top_k: int = 5
+
+    @staticmethod
+    def taken_from(settings: dict[str, Any]) -> Options:
+        """Removes its own fields from `settings`."""
+        return Options(**{field.name: settings.pop(field.name) for field in fields(Options) if field.name in settings})
+
+    def __post_init__(self) -> None:
+        if self.top_k < 1:
+            raise JitkitError("top_k must be at least 1.")

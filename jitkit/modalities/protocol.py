@@ -1,0 +1,105 @@
+"""`Preprocessor`: from stored samples to a model's arguments."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from jitkit.core.metadata import ModelMetadata
+from jitkit.core.progress import Progress
+from jitkit.core.transfer import sent
+from jitkit.data.sources import Source
+from jitkit.data.split import Split
+from jitkit.modalities.options import PreprocessOptions
+from jitkit_converters.errors import JitkitError
+
+Inputs = tuple[Any, ...]
+Draws = Callable[[int], Tensor]
+"""Gives that many random numbers in 0..1 for each sample: the same ones however processes share the batch."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    inputs: Inputs
+    geometry: Any = None
+    """Where the samples lie in the inputs, for targets and predictions that have to follow."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How a model does on some samples."""
+
+    score: float
+    """From 0 to 1."""
+    loss: float
+    above_chance: bool
+
+
+Judge = Callable[[Iterable[Inputs], Tensor], Trial]
+"""Runs the model on these batches, which together hold the samples at these positions of a split."""
+
+
+class Preprocessor(ABC):
+    uniform = True
+    """Whether all samples have one shape, so that batches of one size can share a graph or a cache."""
+    augment: Sequence[str] = ()
+
+    @classmethod
+    @abstractmethod
+    def claims(cls, model: nn.Module, source: Source, options: PreprocessOptions) -> bool:
+        """Whether the data is of this kind, where neither the user nor the file's record says."""
+
+    @classmethod
+    @abstractmethod
+    def infer(
+        cls, model: nn.Module, source: Any, options: PreprocessOptions, saved: ModelMetadata, progress: Progress
+    ) -> Self:
+        """From the user's options, else the file's record, else what the model and the data show."""
+
+    @abstractmethod
+    def load(self, split: Split, positions: Tensor) -> Any:
+        """These samples, as tensors on the CPU with a row for each. Worker threads call this."""
+
+    @abstractmethod
+    def __call__(self, raw: Any, draws: Draws | None = None) -> Prepared:
+        """From what `load` gave, on the model's device. `draws` is given in training alone."""
+
+    @abstractmethod
+    def config(self) -> dict[str, Any]:
+        """The fields of `ModelMetadata` from which `infer` makes this preprocessor again."""
+
+    def choices(self) -> dict[str, Any]:
+        """What shapes an input, by its flag. Reports show these, and a resumed run must share them."""
+        return {}
+
+    def inputs(self, split: Split, positions: Tensor, device: torch.device) -> Inputs:
+        return self(sent(self.load(split, positions), device)).inputs
+
+    def probe(self, source: Any, device: torch.device) -> Inputs:
+        """A small batch, for looking into the model."""
+        return self.inputs(source, torch.arange(3) % len(source), device)
+
+    def preview(self, split: Split, position: int) -> Image | str:
+        """A sample as the report shows it."""
+        return split.locate(position)
+
+    def calibrated(self, model: nn.Module, split: Any, judge: Callable[[], Judge | None], progress: Progress) -> Self:
+        """Settles, by trying, what `infer` had to leave open."""
+        return self
+
+    def explain_chance(self, model: nn.Module, split: Any, judge: Judge) -> str | None:
+        """If the model does no better than chance: a warning, with the cause where one can be found."""
+        return None
+
+    def augmented(self, names: Sequence[str]) -> Self:
+        if names:
+            raise JitkitError(
+                "augment works on images from jitkit.load_data. With a DataLoader, augment in the loader."
+            )
+        return self

@@ -1,0 +1,1 @@
+"""One class, or several labels, for each sample."""

@@ -1,0 +1,91 @@
+"""Classification: of one class among several, of one yes or no, or of several labels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from jitkit.core.isolation import evaluating
+from jitkit.core.results import ACCURACY, Evaluation, Metric, Prediction, Score
+from jitkit.core.sections import Section
+from jitkit.core.state import name_of
+from jitkit.data.sources import Source
+from jitkit.data.split import Split
+from jitkit.modalities.protocol import Inputs, Judge, Trial
+from jitkit.tasks.classes import renumbered
+from jitkit.tasks.classification.metrics import ClassCounts, two_sided
+from jitkit.tasks.classification.sections import class_sections
+from jitkit.tasks.protocol import Context, Illustrate
+from jitkit.tasks.scores import ScoreTask, has_class_labels, objective_of
+from jitkit_converters.errors import JitkitError
+
+
+class Classification(ScoreTask):
+    legend = (ACCURACY, Metric("balanced_accuracy", "balanced accuracy", ".2%"), Metric("macro_f1", "macro F1", ".2%"))
+
+    @classmethod
+    def claims(cls, context: Context) -> bool:
+        return objective_of(context).name in ("cross-entropy", "bce") or has_class_labels(context)
+
+    @classmethod
+    def infer(cls, context: Context) -> Self:
+        if context.sources and not context.new_head and not cls.claims(context):
+            raise JitkitError(f"The targets of {context.sources[0].source} are no classes. Use --task regression.")
+        return super().infer(context)
+
+    def config(self) -> dict[str, Any]:
+        # Without a name, the record's loss tells the task.
+        return super().config() | {"task": "classification" if self.objective.name == "mse" else None}
+
+    def metric(self) -> ClassCounts:
+        return ClassCounts(self)
+
+    def decode(self, outputs: Any, geometry: Any) -> list[Prediction]:
+        logits = two_sided(self.scores(outputs))
+        independent = self.objective.name == "bce" and self.output.num_classes > 1
+        order = logits.argsort(dim=1, descending=True, stable=True)[:, : self.top_k]
+        chances = (logits.sigmoid() if independent else logits.softmax(1)).gather(1, order)
+        rows = zip(order.tolist(), chances.tolist(), strict=True)
+        tops = [tuple(map(Score, labels, map(self.name_of, labels), values)) for labels, values in rows]
+        return [Prediction("", top[0].label, top[0].name, top[0].score, top) for top in tops]
+
+    def judge(self, model: nn.Module, source: Source) -> Judge | None:
+        if not isinstance(source, Split) or source.labels.dim() > 1:
+            return None
+        labels = renumbered(source, self.classes, self.named_by).labels
+        if labels.min() < 0 or labels.max() >= max(self.output.num_classes, 2):
+            return None
+
+        def trial(batches: Iterable[Inputs], positions: Tensor) -> Trial:
+            with evaluating(model):
+                logits = two_sided(torch.cat([self.output.logits(model, *inputs) for inputs in batches]).cpu())
+            return _trial(logits, labels[positions])
+
+        return trial
+
+    def warnings(self, model: nn.Module, train: Source) -> Iterator[str]:
+        if train.classes and len(train.classes) < self.output.num_classes:
+            yield (
+                f"The data has {len(train.classes)} classes and {name_of(model)} has {self.output.num_classes} "
+                "outputs. --new-head would resize its last layer."
+            )
+
+    def sections(self, result: Evaluation, before: Evaluation | None, illustrate: Illustrate | None) -> list[Section]:
+        return list(class_sections(result, before, illustrate))
+
+
+def _trial(logits: Tensor, labels: Tensor) -> Trial:
+    """Above chance is well above what always naming the commonest class gets."""
+    loss = float(functional.cross_entropy(logits, labels))
+    if not math.isfinite(loss):
+        return Trial(0.0, math.inf, False)
+    accuracy = float((logits.argmax(1) == labels).float().mean())
+    chance = max(float(labels.bincount().max()) / len(labels), 0.1)
+    return Trial(
+        accuracy, loss, accuracy > chance + 0.2 * (1 - chance) + math.sqrt(chance * (1 - chance) / len(labels))
+    )

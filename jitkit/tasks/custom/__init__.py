@@ -1,0 +1,1 @@
+"""Whatever the user's own loss makes of the outputs."""

@@ -1,0 +1,152 @@
+"""What the tasks share whose model gives a row of scores for each sample, token or pixel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+from torch import Tensor, nn
+
+from jitkit.adapt.head import required_head
+from jitkit.core.state import name_of
+from jitkit.data.loader import Loader
+from jitkit.data.sources import Source
+from jitkit.data.split import Split
+from jitkit.modalities.protocol import Inputs
+from jitkit.probing.outputs import OutputSpec, find_output
+from jitkit.tasks.classes import Classes, check_labels, class_count, renumbered
+from jitkit.tasks.objectives import Objective, are_distributions, choose_objective, class_weights
+from jitkit.tasks.protocol import Context, Task
+from jitkit_converters.errors import JitkitError
+
+
+@dataclass(frozen=True)
+class ScoreTask(Task):
+    usual_loss: ClassVar[str] = "auto"
+
+    output: OutputSpec
+    objective: Objective
+    classes: Classes = None
+    """The name of each output."""
+    named_by: str = "the model"
+    top_k: int = 5
+
+    @classmethod
+    def infer(cls, context: Context) -> Self:
+        output, objective, model = context.output, objective_of(context, cls.usual_loss), name_of(context.model)
+        first = next(iter(context.sources), None)
+        if output.rank != 2 and not isinstance(first, Loader):
+            raise JitkitError(
+                f"{model} is no classifier: it returns {output.rank - 1} axes for each sample, not a row of scores. "
+                "In Python, jitkit.fit takes a DataLoader and a loss of your own."
+            )
+        if objective.name == "cross-entropy" and output.num_classes == 1 and not context.new_head:
+            raise JitkitError("Cross-entropy over one output is always 0. Use --loss bce, or --new-head.")
+        # Validation data that was loaded by itself may lack a class, and so number the others differently.
+        classes, owner = context.saved.classes, model
+        if first is not None and not classes:
+            classes, owner = first.classes, first.source
+        elif isinstance(first, Split):
+            classes = renumbered(first, classes, owner).classes
+        return cls(output, objective, classes, owner, context.options.top_k)
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        return self.objective(outputs, targets)
+
+    def weight(self, targets: Any) -> Tensor | float:
+        return self.objective.weight(targets)
+
+    def config(self) -> dict[str, Any]:
+        loss = None if self.objective.function else self.objective.name
+        return {
+            "classes": self.classes,
+            "loss": loss,
+            "output": self.output.output if self.output.outputs > 1 else None,
+        }
+
+    def choices(self) -> dict[str, Any]:
+        return {"the classes": self.classes, "--output-index": self.output.output, "--loss": self.objective.name}
+
+    def forward(self, model: Callable[..., Any], *inputs: Any) -> Any:
+        if self.objective.takes == "logits":
+            return self.output.logits(model, *inputs)
+        return self.recover(model(*inputs))
+
+    def recover(self, returned: Any) -> Any:
+        if self.objective.takes == "logits":
+            return self.output.recovered(returned)
+        return self.output.scores(returned) if self.objective.takes == "scores" else returned
+
+    def scores(self, outputs: Any) -> Tensor:
+        """From what `forward` gave, which for the user's own loss is all that the model returns."""
+        return self.output.scores(outputs) if self.objective.takes == "outputs" else outputs
+
+    def name_of(self, label: int) -> str:
+        return self.classes[label] if self.classes and label < len(self.classes) else str(label)
+
+    def rebound(self, model: nn.Module, probe: Inputs, *, training: bool = False) -> Self:
+        return replace(self, output=find_output(model, probe, self.output.output, training=training))
+
+    def aligned(self, split: Split, model: nn.Module) -> Split:
+        split = renumbered(split, self.classes, self.named_by)
+        if self.objective.name in ("cross-entropy", "bce") or self.output.num_classes > 1 or split.labels.dim() > 1:
+            check_labels(split, self.output.num_classes, name_of(model))
+        return split
+
+    def checked(self, targets: Any) -> Any:
+        return self.objective.checked(self.output, targets)
+
+    def for_training(self, train: Source, smoothing: float, weights: str | Sequence[float] | None) -> Self:
+        if self.objective.name not in ("cross-entropy", "bce"):
+            return super().for_training(train, smoothing, weights)
+        labels = train.labels if isinstance(train, Split) else None
+        tensor = class_weights(weights, labels, self.output.num_classes) if weights else None
+        return replace(self, objective=replace(self.objective, smoothing=smoothing, class_weights=tensor))
+
+    def head(self, model: nn.Module, probe: Inputs) -> set[str]:
+        return set(required_head(model, probe, self.output).axes)
+
+    def head_size(self, context: Context) -> int:
+        splits = [source for source in context.sources if isinstance(source, Split)]
+        loaders = [source for source in context.sources if isinstance(source, Loader)]
+        needed = (_needed(targets, self.output.rank) for loader in loaders for _, targets in loader.items())
+        size = class_count(splits) if splits else max(needed)
+        labels = context.sources[0].labels
+        if labels.dim() > 1 or labels.is_floating_point():
+            return size
+        one_logit = context.options.loss == "bce" or (self.output.num_classes == 1 and bool(splits))
+        return 1 if size <= 2 and one_logit else max(size, 2)
+
+
+def objective_of(context: Context, usual: str = "auto") -> Objective:
+    """The loss that the user asked for, else that of the file's record, else the one that the targets call for."""
+    output, saved = context.output, context.saved.loss
+    loss = usual if context.options.loss == "auto" else context.options.loss
+    if not context.sources:
+        guess = "bce" if output.num_classes == 1 or "sigmoid" in output.kind else "cross-entropy"
+        return Objective(saved or guess if usual == "auto" else usual)
+    first = context.sources[0]
+    if loss == "auto" and saved in ("bce", "mse"):
+        loss = saved if isinstance(first, Split) else loss
+    elif loss == "auto" and isinstance(first, Loader) and "sigmoid" not in output.kind:
+        loss = "cross-entropy" if are_distributions(first.labels, output) else loss
+    return choose_objective(loss, first.labels, output)
+
+
+def has_class_labels(context: Context) -> bool:
+    """Whether the targets are class numbers, one for each row of several scores."""
+    labels, output = context.sources[0].labels if context.sources else None, context.output
+    if not isinstance(labels, Tensor) or labels.is_floating_point() or output.num_classes == 1:
+        return False
+    return sum(size > 1 for size in labels.shape[1:]) <= output.rank - 2
+
+
+def _needed(targets: Any, rank: int) -> int:
+    if not isinstance(targets, Tensor):
+        raise JitkitError(
+            f"new_head takes its size from the targets, which are a {type(targets).__name__}, not a tensor."
+        )
+    if targets.is_floating_point() or (targets.dim() == rank and targets.shape[-1] > 1):
+        return targets.shape[-1] if targets.dim() > 1 else 1
+    return max(int(targets.max()) + 1, 2)
