@@ -26,6 +26,7 @@ from jitkit.probing.inputs import GivenShapes, working_inputs
 from jitkit.probing.running import cloned, spelled_inputs
 from jitkit.probing.samples import samples_for, varied
 from jitkit.saving.verification import flat_outputs
+from jitkit.tasks.binding import infer_preprocessor
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.export.errors import first_line
 from jitkit_converters.formats import by_suffix

@@ -20,8 +20,8 @@ def counting():
 
 
 def test_a_task_from_outside_trains_evaluates_and_predicts(counting, tmp_path):
-    model, data, tuned = mlp_file(tmp_path / "m.onnx", 1), bars_file(tmp_path / "d.npz"), tmp_path / "t.onnx"
-    flags = ["--task", "counting", "--lr", 0.01, "--epochs", 15, "--batch-size", 8, "--report", tmp_path / "r.html"]
+    model, data, tuned = mlp_file(tmp_path / "m.onnx", 1), bars_file(tmp_path / "d.npz", 600), tmp_path / "t.onnx"
+    flags = ["--task", "counting", "--lr", 0.01, "--batch-size", 8, "--report", tmp_path / "r.html"]
     result = run_json("train", model, data, "-o", tuned, *flags)
     images, labels = bars(40, seed=1)
     [logs] = onnxruntime.InferenceSession(tuned).run(None, {"x": (images.flatten(1) / 255).numpy()})
