@@ -155,22 +155,22 @@ class Format(Protocol):
     """The distributions whose versions matter to it."""
 
     def read(self, path: Path) -> Loaded:
-        raise NotImplementedError
+        raise self._lacking()
 
     def describe(self, path: Path) -> Description:
         """Also of a file that `read` refuses as unsupported."""
-        raise NotImplementedError
+        raise self._lacking()
 
     def read_tensors(self, path: Path) -> dict[str, Tensor]:
         return dict(self.read(path).module.state_dict())
 
     def export(self, capture: Any, path: Path, options: ExportOptions) -> list[Finding]:
         """Write a new file from an `export.program.Capture`, into an empty staging folder."""
-        raise NotImplementedError
+        raise self._lacking()
 
     def write_free_batch(self, loaded: Loaded, path: Path, metadata: str | None) -> list[Finding]:
         """As `SourceFile.write`, with the batch axis made free in the stored code. The caller verifies the result."""
-        raise NotImplementedError
+        raise self._lacking()
 
     def check_target(self, path: Path, loaded: Loaded | None, source: Path | None) -> None:
         """Refuse a name that promises what cannot be written. The model may be `loaded` from `source`."""
@@ -189,7 +189,7 @@ class Format(Protocol):
 
     def open_session(self, path: Path, device: torch.device | None, optimize: bool, outputs: Sequence[str]) -> Any:
         """A callable with a `device`. `outputs` names values to give in place of the file's own outputs."""
-        raise NotImplementedError
+        raise self._lacking()
 
     def check_runtime(self, installed: Mapping[str, str]) -> tuple[list[str], list[tuple[str, Any, str]]]:
         """The execution providers that work, and the name, status and message of each check of the installation."""
@@ -197,11 +197,14 @@ class Format(Protocol):
 
     def value_names(self, loaded: Loaded) -> dict[str, str]:
         """The values that the graph computes from its inputs, in order, each with the node that makes it."""
-        raise NotImplementedError
+        raise self._lacking()
 
     def intermediates(self, loaded: Loaded, names: Sequence[str]) -> Callable[..., dict[str, Any]]:
         """A function of the model's inputs that gives these values by name."""
-        raise NotImplementedError
+        raise self._lacking()
+
+    def _lacking(self) -> NotImplementedError:
+        return NotImplementedError(f"The format {self.name} does not have this.")
 
 
 def rename_all(staged: Path, target: Path) -> None:

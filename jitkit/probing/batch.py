@@ -19,16 +19,20 @@ from jitkit_converters.torch_compat import tree_map_only
 _NO_TENSOR = torch.zeros(())
 
 
-def batch_axes(shape: Sequence[Axis], stored: int | None = None) -> list[int]:
+def names_batch(axis: Axis, tentative: bool = False) -> bool:
+    """A small n or a b may as well be a length, so they count only where the guess is then tried on the model."""
+    return isinstance(axis, str) and (axis == "N" or "batch" in axis.lower() or (tentative and axis in ("n", "b", "B")))
+
+
+def batch_axes(shape: Sequence[Axis], stored: int | None = None, tentative: bool = False) -> list[int]:
     """The axes of an input's declared shape that may be the batch, the likeliest first.
 
     In a file that is fixed at a `stored` batch size they have that size. Otherwise a name decides, if one says so.
     """
     if stored is not None:
         return [axis for axis, size in enumerate(shape[:2]) if size == stored or (axis == 0 and type(size) is not int)]
-    for axis, size in enumerate(shape):
-        if isinstance(size, str) and (size.lower() in ("n", "b") or "batch" in size.lower()):
-            return [axis]
+    if named := [axis for axis, size in enumerate(shape) if names_batch(size, tentative)]:
+        return named[:1]
     # Recurrent inputs and states are [steps or layers, batch, features].
     if len(shape) == 3 and isinstance(shape[0], int) and shape[0] != 1 and not isinstance(shape[1], int):
         return [1, 0]

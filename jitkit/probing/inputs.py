@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from jitkit.core.devices import device_of
 from jitkit.core.state import find_state, name_of
-from jitkit.probing.batch import batch_axes
+from jitkit.probing.batch import names_batch
 from jitkit.probing.running import failure_on, spelled_inputs
 from jitkit.probing.values import draw
 from jitkit_converters.errors import JitkitError
@@ -103,7 +103,7 @@ def make_inputs(
             example = "--input-shape 1,1,28,28" if spec.kind == "tensor" else "--input-shape =1 for a number"
             raise JitkitError(f"{name_of(model)} does not say what its input {spec.name} is like. Give {example}.")
         else:
-            shape = [_size(spec.shape, i, lead, batch, free) for i in range(len(spec.shape))]
+            shape = [_size(axis, i, lead, batch, free) for i, axis in enumerate(spec.shape)]
             inputs.append(_random(spec, shape, generator))
     device = device_of(model)
     return tuple(tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs))
@@ -167,12 +167,11 @@ def _is_concrete(shape: tuple[Axis, ...] | None) -> bool:
     return shape is not None and all(isinstance(axis, int) for axis in shape[1:])
 
 
-def _size(shape: tuple[Axis, ...], position: int, lead: Axis, batch: int | None, free: int) -> int:
+def _size(axis: Axis, position: int, lead: Axis, batch: int | None, free: int) -> int:
     """`lead` is the first axis of the first input, which is taken as the batch."""
-    axis = shape[position]
     if isinstance(axis, int) and axis >= 0:
         return batch if batch is not None and position == 0 and axis == lead else axis
-    named_batch = isinstance(axis, str) and (axis == lead or batch_axes(shape) == [position])
+    named_batch = names_batch(axis) or (isinstance(axis, str) and axis == lead)
     return (batch or 2) if position == 0 or named_batch else free
 
 

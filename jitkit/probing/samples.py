@@ -197,7 +197,7 @@ def _readings(leaves: list[Any], named: Axes) -> Iterator[tuple[Axes, frozenset[
     if first is None:
         return
     declared = [named[first].get(axis, size) for axis, size in enumerate(leaves[first].shape)]
-    for lead in sorted(batch_axes(declared)):
+    for lead in sorted(batch_axes(declared, tentative=True)):
         size, name = leaves[first].shape[lead], named[first].get(lead, BATCH)
         options = [_batch_options(leaf, free, size, name) for leaf, free in zip(leaves, named, strict=True)]
         options[first] = [lead]

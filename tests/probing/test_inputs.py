@@ -37,3 +37,7 @@ def test_the_input_of_a_scripted_file_is_guessed(tmp_path, layers, shape):
 def test_an_input_that_cannot_be_made_is_refused(shape, message):
     with pytest.raises(jitkit.JitkitError, match=message):
         make_inputs(nn.Linear(2, 2), input_shapes=[shape])
+
+
+def test_a_length_called_n_is_not_taken_for_the_batch():
+    assert make_inputs(nn.Linear(3, 2), input_shapes=["1,n,3"])[0].shape == (1, 16, 3)
