@@ -53,6 +53,12 @@ def test_a_stored_record_of_version_1_opens_whole(fixtures, name):
     assert record == ModelMetadata(vars(PRESETS["mnist"]), (64,), ("a", "b", "c", "d"), "cross-entropy")
 
 
+@pytest.mark.parametrize("name", ["record-2.onnx", "record-2.pt"])
+def test_a_stored_record_of_version_2_opens_whole(fixtures, name):
+    record = metadata_of(jitkit.load(fixtures / "stored" / name))
+    assert record == ModelMetadata(vars(PRESETS["mnist"]), (64,), ("a", "b", "c", "d"), "mse", task="classification")
+
+
 @pytest.mark.parametrize("text", ['{"version": 99}', "{", "[]", '{"version": 1, "classes": [1]}'])
 def test_an_unreadable_record_is_a_finding_and_survives_saving(tmp_path, text):
     proto = onnx.load(mlp_file(tmp_path / "m.onnx"))

@@ -76,7 +76,7 @@ def test_the_scan_finds_a_private_name(source):
     assert list(private_names(source))
 
 
-@pytest.mark.parametrize("package", ["converters/jitkit_converters"])
+@pytest.mark.parametrize("package", ["converters/jitkit_converters", "jitkit"])
 def test_no_private_name_stands_elsewhere(package):
     files = [path for path in (ROOT / package).rglob("*.py") if "torch_compat" not in path.parts]
     found = {str(path.relative_to(ROOT)): set(private_names(path.read_text())) for path in files}

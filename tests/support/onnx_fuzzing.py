@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.onnx.file.description import describe
+from jitkit_converters.onnx.description import describe
 from jitkit_converters.onnx.reader import read
 
 FIXTURES = sorted((Path(__file__).parents[2] / "fixtures" / "onnx").glob("*.onnx"))

@@ -129,9 +129,10 @@ def test_resuming_another_run_is_refused_with_what_differs(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The last bits")
-def test_a_stored_checkpoint_of_version_1_resumes(fixtures, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_resumes(fixtures, tmp_path, version):
     stored = fixtures / "stored"
-    shutil.copy(stored / "checkpoint-1.safetensors", tmp_path / FILE_NAME)
+    shutil.copy(stored / f"checkpoint-{version}.safetensors", tmp_path / FILE_NAME)
     first = read_checkpoint(tmp_path).position.epochs
     model = jitkit.load(stored / "start.onnx")
     history = jitkit.fit(model, stored / "bars.npz", checkpoint_dir=tmp_path, resume=True, **STORED_SETTINGS)

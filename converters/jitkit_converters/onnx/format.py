@@ -25,7 +25,7 @@ class Onnx(Format):
         return read(path)
 
     def describe(self, path: Path) -> Description:
-        from jitkit_converters.onnx.file.description import describe
+        from jitkit_converters.onnx.description import describe
 
         return describe(path)
 
@@ -57,11 +57,11 @@ class Onnx(Format):
         return check_providers(installed)
 
     def value_names(self, loaded: Loaded) -> dict[str, str]:
-        from jitkit_converters.onnx.codegen.values import value_names
+        from jitkit_converters.onnx.values import value_names
 
         return value_names(loaded)
 
     def intermediates(self, loaded: Loaded, names: Sequence[str]) -> Callable[..., dict[str, Any]]:
-        from jitkit_converters.onnx.codegen.values import intermediates
+        from jitkit_converters.onnx.values import intermediates
 
         return intermediates(loaded, names)

@@ -21,7 +21,7 @@ class TorchScript(Format):
         return read(path)
 
     def describe(self, path: Path) -> Description:
-        from jitkit_converters.torchscript.file.description import describe
+        from jitkit_converters.torchscript.description import describe
 
         return describe(path)
 

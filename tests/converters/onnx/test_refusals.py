@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from jitkit_converters.errors import JitkitError, UnsupportedError
-from jitkit_converters.onnx.file.description import describe
+from jitkit_converters.onnx.description import describe
 from jitkit_converters.onnx.reader import read
 from tests.support import onnx_fuzzing
 from tests.support.onnx_samples import model_from, write_model

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import jitkit
-from jitkit_converters.torchscript.file.description import describe
+from jitkit_converters.torchscript.description import describe
 from jitkit_converters.torchscript.reader import read, read_tensors
 from tests.support.architectures import ARCHITECTURES
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import jitkit
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.onnx.codegen.values import intermediates, value_names
 from jitkit_converters.onnx.reader import read
 from jitkit_converters.onnx.runtime import Session
+from jitkit_converters.onnx.values import intermediates, value_names
 from tests.support.onnx_samples import assert_equals_onnxruntime, model_from, take_step, write_model, written
 
 IF = """g (float[n,4] x, bool c) => (float[n,4] y) {

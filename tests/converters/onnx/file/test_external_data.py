@@ -10,7 +10,7 @@ import torch
 
 import jitkit
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.onnx.file.description import describe
+from jitkit_converters.onnx.description import describe
 from jitkit_converters.onnx.reader import read
 from jitkit_converters.onnx.writeback.publishing import publish
 from tests.support.onnx_samples import assert_equals_onnxruntime, take_step, write_model, written
