@@ -2,25 +2,54 @@
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from itertools import chain
 
 from torch import Tensor, nn
 
-from jitkit.core.state import name_of
+from jitkit.core.state import find_state, name_of
+from jitkit.runtime.adoption import named_tensors
 from jitkit_converters.errors import JitkitError, listed
 
 
-def matching(model: nn.Module, patterns: Sequence[str]) -> list[Tensor]:
-    """The parameters and buffers whose name, or whose submodule's name, matches a pattern."""
-    named = list(chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)))
-    found = []
+def aliases_of(model: nn.Module) -> dict[str, str]:
+    """The second names of tensors that an exporter named."""
+    state = find_state(model)
+    return dict(getattr(state.loaded, "aliases", {})) if state else {}
+
+
+def matches(pattern: str, *names: str) -> bool:
+    """Whether one of a tensor's names, or the name of a submodule that holds it, fits a glob."""
+    return any(name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for name in names)
+
+
+def matching(model: nn.Module, patterns: Sequence[str], flag: str = "--freeze") -> list[Tensor]:
+    """The parameters and buffers that match a pattern."""
+    named, aliases, found = list(named_tensors(model)), aliases_of(model), []
     for pattern in patterns:
-        hits = [t for name, t in named if name == pattern or any(fnmatchcase(name, pattern + e) for e in ("", ".*"))]
+        hits = [tensor for name, tensor in named if matches(pattern, name, aliases.get(name, name))]
         if not hits:
-            names = [name for name, _ in model.named_parameters()]
-            raise JitkitError(f"--freeze {pattern} matches nothing in {name_of(model)}, which has {listed(names, 12)}.")
+            names = [aliases.get(name, name) for name, _ in model.named_parameters()]
+            raise JitkitError(f"{flag} {pattern} matches nothing in {name_of(model)}, which has {listed(names, 12)}.")
         found += hits
     return found
+
+
+def unfrozen(model: nn.Module, unfreeze: Sequence[str], freeze: Sequence[str]) -> set[int]:
+    """The ids of the tensors that `unfreeze` sets free. Against `freeze`, the pattern that matches fewer wins."""
+    held, found = [set(map(id, matching(model, [pattern]))) for pattern in freeze], set[int]()
+    for pattern in unfreeze:
+        hits = [t for t in matching(model, [pattern], "--unfreeze") if _can_train(t) or not isinstance(t, nn.Parameter)]
+        if not any(map(_can_train, hits)):
+            raise JitkitError(
+                f"--unfreeze {pattern} matches only buffers or integers in {name_of(model)}, which cannot train. "
+                "`jitkit inspect` lists the parameters."
+            )
+        ids = set(map(id, hits))
+        found |= ids.difference(*(each for each in held if len(each) < len(ids)))
+    return found
+
+
+def _can_train(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and (tensor.is_floating_point() or tensor.is_complex())
 
 
 def frozen_buffers(model: nn.Module, frozen: Iterable[Tensor], layers: list[list[Tensor]]) -> list[Tensor]:

@@ -1,15 +1,18 @@
 """Low-rank updates (LoRA). The model's structure never changes: the updates are added to its weights."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from jitkit.adapt.freezing import aliases_of, matches
 from jitkit.core.intercept import call_name
 from jitkit.core.isolation import evaluating
+from jitkit.core.state import name_of
+from jitkit_converters.errors import JitkitError, listed
 from jitkit_converters.torch_compat import tree_leaves
 
 _LAYERS = {"linear", "addmm", "mm", "matmul", "bmm", "baddbmm", "einsum", "lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -61,6 +64,26 @@ def layer_weights(model: nn.Module, inputs: tuple[Any, ...], among: Iterable[str
         for name, weight in matrices.items()
         if name in seen.layers
     }
+
+
+def targeted(model: nn.Module, weights: dict[str, Tensor], patterns: Sequence[str]) -> dict[str, Tensor]:
+    """The weights that match a pattern, or all without one. As in peft, the end of a layer's name is enough."""
+    aliases, chosen = aliases_of(model), set[str]()
+    parameters = list(model.named_parameters(remove_duplicate=False))
+    first = {id(parameter): name for name, parameter in reversed(parameters)}
+    for pattern in patterns:
+        hits = weights.keys() & {
+            first[id(parameter)]
+            for name, parameter in parameters
+            if any(matches(glob, name, aliases.get(name, name)) for glob in (pattern, f"*.{pattern}"))
+        }
+        if not hits:
+            raise JitkitError(
+                f"--lora-target {pattern} matches none of the weights that LoRA can adapt in {name_of(model)}: "
+                f"{listed([aliases.get(name, name) for name in weights], 12)}."
+            )
+        chosen |= hits
+    return {name: weight for name, weight in weights.items() if name in chosen or not patterns}
 
 
 class _LayerInputs(TorchFunctionMode):
