@@ -65,7 +65,9 @@ def to_bytes(tensor: Tensor, data_type: int) -> memoryview:
         return memoryview(_packed(to_numpy(tensor)))
     if not tensor.numel():
         return memoryview(b"")
-    return tensor.to(DTYPES[data_type]).contiguous().reshape(-1).view(torch.uint8).numpy().data
+    flat = tensor.to(DTYPES[data_type]).contiguous().reshape(-1)
+    # A single element counts as contiguous whatever its stride is, and then cannot be viewed as bytes.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
 def strip(slot: Slot) -> None:
