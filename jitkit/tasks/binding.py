@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from jitkit.adapt.head import NewHead
 from jitkit.core.devices import device_of
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
@@ -47,29 +48,31 @@ def bind(
     *,
     labelled: bool = True,
     reference: Source | None = None,
-    head_seed: int | None = None,
+    new_head: NewHead | None = None,
 ) -> tuple[Binding, list[Source]]:
     """The pair, and the sources with their targets checked and numbered as the model numbers them.
 
-    What has to be found by trying is tried on `reference`, or else on the first source. With a `head_seed`, the
+    What has to be found by trying is tried on `reference`, or else on the first source. With `new_head`, the
     model gets a new last layer for the data.
     """
     for source in sources:
         if isinstance(source, Split) and not len(source):
             raise JitkitError(f"{source.source} has an empty split.")
     preprocessor, saved = infer_preprocessor(model, sources[0], options, progress), metadata_of(model)
-    if head_seed is not None:
+    if new_head is not None:
+        new_head = replace(new_head, old_classes=saved.classes)
         saved = replace(saved, classes=None, loss=None, task=None, task_settings=None)
     probe, known = preprocessor.probe(sources[0], device_of(model)), sources if labelled else ()
-    context = Context(model, preprocessor, probe, known, options, saved, progress, head_seed is not None)
+    context = Context(model, preprocessor, probe, known, options, saved, progress, new_head)
     # The old head still helps to choose how to feed the model, so that is settled first.
     task, trying = _infer_task(context), reference or sources[0]
     preprocessor = preprocessor.calibrated(
         model, trying, lambda: task.judge(model, trying) if known else None, progress
     )
-    if head_seed is not None:
-        options = replace(options, output_index=task.replace_head(context, head_seed))
-        task = _infer_task(replace(context, preprocessor=preprocessor, options=options, new_head=False))
+    if new_head is not None:
+        saved = task.replace_head(context, new_head)
+        options = replace(options, output_index=saved.output)
+        task = _infer_task(replace(context, preprocessor=preprocessor, options=options, saved=saved, new_head=None))
     aligned = [task.aligned(each, model) if labelled and isinstance(each, Split) else each for each in sources]
     return Binding(preprocessor, task), aligned
 
