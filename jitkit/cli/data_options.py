@@ -23,7 +23,11 @@ def _sizes(context: click.Context, parameter: click.Parameter, text: str | None)
 
 _OPTIONS = (
     click.option("--dataset", metavar="NAME", help="Which data set to read from a folder that holds several."),
-    click.option("--labels", type=click.Path(), help="The IDX or .npy file of labels for a file of images."),
+    click.option(
+        "--labels",
+        type=click.Path(),
+        help="The labels: a table of file names for a folder, or an IDX or .npy file for a file.",
+    ),
     click.option(
         "--labels-as",
         type=click.Choice(CHOICES["labels_as"]),
@@ -50,8 +54,11 @@ _OPTIONS = (
         metavar="VALUE",
         help="The value of a white pixel, if it is not 1 or 255.",
     ),
-    click.option("--transpose", is_flag=True, help="Swap the images' rows and columns, as EMNIST needs."),
-    click.option("--invert", is_flag=True, help="Swap black and white."),
+    click.option(
+        "--transpose/--no-transpose", default=None, help="Swap the images' rows and columns, as EMNIST needs."
+    ),
+    click.option("--invert/--no-invert", default=None, help="Swap black and white."),
+    click.option("--skip-damaged", is_flag=True, help="Leave out, and list, the image files that cannot be read."),
     click.option(
         "--stream/--no-stream", default=None, help="Leave image files on disk. [default: when they are large]"
     ),
@@ -63,7 +70,7 @@ def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def gather(*args: Any, **kwargs: Any) -> Any:
-        values = {field: kwargs.pop(field.name) for field in fields(DataSettings)}
+        values = {field: kwargs.pop(field.name) for field in fields(DataSettings) if field.name != "recorded"}
         given = {field.name: value for field, value in values.items() if value != field.default}
         return command(*args, data_settings=given, **kwargs)
 

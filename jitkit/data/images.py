@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -33,7 +33,8 @@ class ArrayImages(Images):
     shape: ImageShape
     pixel_max: float
     locator: Callable[[int], str]
-    invert: bool = False
+    settings: DataSettings = field(default_factory=DataSettings)
+    reread: Callable[[DataSettings], Images] | None = None
     in_memory: bool = True
 
     @classmethod
@@ -54,7 +55,9 @@ class ArrayImages(Images):
         pixels = _channels_first(_unflattened(array, source, settings), source, settings)
         if settings.transpose:
             pixels = pixels.swapaxes(2, 3)
-        return cls(pixels, pixels.shape[1:], _pixel_max(pixels, source, settings, locator), locator, settings.invert)
+        settings = with_recorded_white(settings, lambda: [pixels])
+        white = _pixel_max(pixels, source, settings, locator)
+        return cls(pixels, pixels.shape[1:], white, locator, settings, lambda new: cls.of(array, source, new, locator))
 
     def locate(self, row: int) -> str:
         return self.locator(row)
@@ -68,7 +71,9 @@ class ArrayImages(Images):
         batch = torch.from_numpy(np.ascontiguousarray(chosen, None if chosen.dtype == np.uint8 else np.float32))
         is_row = self.shape[:2] == (1, 1) and self.shape[2] > 1
         batch = self._rows_as(batch, shape) if is_row else fitted(batch, shape, self.locate(0))
-        return self.pixel_max - batch if self.invert else batch  # Last, so that an alpha channel is not inverted.
+        return (
+            self.pixel_max - batch if self.settings.invert else batch
+        )  # Last, so that an alpha channel is not inverted.
 
     def _rows_as(self, rows: Tensor, shape: ImageShape) -> Tensor:
         # Rows of unknown height and width can be folded, but resizing them would mix unrelated pixels.
@@ -160,6 +165,25 @@ def _channels_first(array: np.ndarray, source: str, settings: DataSettings) -> n
             "Pass --channels first or --channels last."
         )
     return array if as_first <= as_last else array.transpose(0, 3, 1, 2)
+
+
+def with_recorded_white(settings: DataSettings, stored: Callable[[], list[np.ndarray]]) -> DataSettings:
+    """With the white of a model's record, unless the `stored` pixels are plainly on another scale."""
+    white = settings.recorded.get("pixel_max")
+    if settings.pixel_max is not None or white is None:
+        return settings
+    arrays = stored()
+    brightest, floats = max(float(each.max()) for each in arrays), arrays[0].dtype.kind == "f"
+    if white <= 1:
+        fits = brightest <= (_DARK_MAX if floats else 1)  # Normalised values are recorded with a white of 1.
+    else:
+        lower_scale = (floats and 0 < brightest < 1 + _OVERSHOOT < white and (arrays[0] % 1).any()) or (
+            white > 255 and arrays[0].dtype == np.uint8
+        )
+        fits = brightest <= (1 + _OVERSHOOT) * white and not lower_scale
+    if not fits:
+        _log.warning(f"The model was trained with --pixel-max {white:g}, but these pixels are on a scale of their own.")
+    return replace(settings, pixel_max=white) if fits else settings
 
 
 def _pixel_max(pixels: np.ndarray, source: str, settings: DataSettings, locator: Callable[[int], str]) -> float:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,13 +28,28 @@ class JoinedImages(Images):
         return int(self.starts[-1])
 
     def take(self, indices: Tensor, shape: ImageShape | None = None) -> Tensor:
-        indices, shape = indices.cpu(), shape or self.shape
+        shape = shape or self.shape
         batch = torch.empty(len(indices), *shape)
-        owners = torch.bucketize(indices, self.starts, right=True) - 1
-        for owner in owners.unique().tolist():
-            piece, chosen = self.pieces[owner], owners == owner
-            batch[chosen] = piece.take(indices[chosen] - self.starts[owner], shape) * (self.pixel_max / piece.pixel_max)
+        for piece, chosen, rows in self._owners(indices):
+            batch[chosen] = piece.take(rows, shape) * (self.pixel_max / piece.pixel_max)
         return batch
+
+    def sizes(self, indices: Tensor) -> Tensor:
+        sizes = torch.empty(len(indices), 2, dtype=torch.long)
+        for piece, chosen, rows in self._owners(indices):
+            sizes[chosen] = piece.sizes(rows)
+        return sizes
+
+    def _owners(self, indices: Tensor) -> Iterator[tuple[Images, Tensor, Tensor]]:
+        owners = torch.bucketize(indices.cpu(), self.starts, right=True) - 1
+        for owner in owners.unique().tolist():
+            yield self.pieces[owner], owners == owner, indices.cpu()[owners == owner] - self.starts[owner]
+
+    def reading(self) -> dict[str, Any]:
+        return self.pieces[0].reading()
+
+    def following(self, recorded: Mapping[str, Any]) -> Images:
+        return JoinedImages([piece.following(recorded) for piece in self.pieces]) if recorded else self
 
     def locate(self, row: int) -> str:
         owner = int((self.starts <= row).sum()) - 1

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import functools
+import logging
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
-from jitkit.data.images import ArrayImages, fitted
+from jitkit.data.images import ArrayImages, fitted, with_recorded_white
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import Images, ImageShape
 from jitkit_converters.errors import JitkitError
+
+_log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 MAX_PIXELS = 150_000_000
 MEMORY_BYTES = 1 << 30
@@ -32,6 +37,17 @@ SUFFIXES = tuple(
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _SAMPLE = 64
 _DARK_INK = 64
+_MOST_NAMED = 100
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation."""
 
 
 def is_image_file(path: str) -> bool:
@@ -43,35 +59,86 @@ def is_image_file(path: str) -> bool:
 
 
 def read_image_files(paths: Sequence[str], source: str, settings: DataSettings) -> Images:
+    return read_sound_files(paths, source, settings)[0]
+
+
+def read_sound_files(paths: Sequence[str], source: str, settings: DataSettings) -> tuple[Images, list[int]]:
+    """The images, and which of `paths` they are: all, unless `skip_damaged` leaves some out."""
     # The order is shuffled because a stride could fall in step with a pattern in the names.
-    chosen = np.random.default_rng(0).permutation(len(paths))[:_SAMPLE]
-    sample = [(pixels.shape, pixels.nbytes) for pixels in (_decode(paths[index], settings) for index in sorted(chosen))]
-    small = np.mean([size for _, size in sample]) * len(paths) <= MEMORY_BYTES
+    chosen = [paths[index] for index in sorted(np.random.default_rng(0).permutation(len(paths))[:_SAMPLE])]
+    as_stored = functools.partial(_decode, settings=replace(settings, pixel_max=1.0), least_side=64)
+    settings = with_recorded_white(settings, lambda: list(_each(as_stored, chosen, {})) or [np.zeros(1)])
+    decode, damaged = functools.partial(_decode, settings=settings), dict[str, str]()
+    sample = [(pixels.shape, pixels.nbytes) for pixels in _each(decode, chosen, damaged)]
+    small = sum(size for _, size in sample) * len(paths) <= MEMORY_BYTES * len(chosen)
     fits = small if settings.stream is None else not settings.stream
-    if fits and (images := _in_memory(paths, source, settings)):
-        return images
+    decoded = _in_memory(_each(decode, paths, damaged), settings) if fits else None
+    sizes = {}
+    if decoded is None:
+        # Headers are quick to read, and show most bad files. Once there is one, all are looked for.
+        sizes = dict(_each(lambda path: (path, _size_of(path)), paths, damaged))
+        if damaged or settings.skip_damaged:
+            sample = list(_each(lambda path: (decode(path, least_side=8).shape[0], sizes[path]), paths, damaged))
+            sample = [((channels, *size), 0) for channels, size in sample]
+    kept = [index for index, path in enumerate(paths) if path not in damaged]
+    if damaged:
+        _report([damaged[path] for path in paths if path in damaged], settings.skip_damaged and bool(kept))
+    sound = [paths[index] for index in kept]
+    if decoded is None:
+        shape = _most_common([shape for shape, _ in sample], settings)
+        return FileImages(sound, source, shape, [sizes[path] for path in sound], settings), kept
+    return _from_decoded(sound, source, settings, *decoded), kept
+
+
+def _each(read: Callable[[str], T], paths: Sequence[str], damaged: dict[str, str]) -> Iterator[T]:
     for path in paths:
-        with _opened(path):  # Headers are quick to read, and show most bad files before training starts.
-            pass
-    return FileImages(paths, _most_common([shape for shape, _ in sample], settings), settings)
+        if path not in damaged:
+            try:
+                yield read(path)
+            except JitkitError as error:
+                damaged[path] = str(error)
 
 
-def _in_memory(paths: Sequence[str], source: str, settings: DataSettings) -> Images | None:
-    """None if the images turn out to be too large after all."""
+class DamagedFilesError(JitkitError):
+    def __init__(self, problems: list[str]) -> None:
+        self.problems = problems
+        more = [f"... and {len(problems) - _MOST_NAMED:,} more."] if problems[_MOST_NAMED:] else []
+        advice = f"To leave out {'it' if len(problems) == 1 else f'all {len(problems):,}'}, pass --skip-damaged."
+        super().__init__("\n".join([*problems[:_MOST_NAMED], *more, advice]))
+
+
+def _report(problems: list[str], skip: bool) -> None:
+    if not skip:
+        raise DamagedFilesError(problems)
+    _log.warning("\n".join([f"Left out {len(problems):,} damaged file(s):", *problems]))
+
+
+_Stored = tuple[tuple[int, ...], np.dtype, int]
+
+
+def _in_memory(decoded: Iterator[np.ndarray], settings: DataSettings) -> tuple[bytearray, list[_Stored]] | None:
+    """One buffer, and each image's shape, dtype and offset. None if they turn out to be too large after all."""
     buffer = bytearray()
     layouts = []
-    for path in paths:
-        pixels = _decode(path, settings)
+    for pixels in decoded:
         layouts.append((pixels.shape, pixels.dtype, len(buffer)))
         buffer += pixels.tobytes()
         if settings.stream is None and len(buffer) > 2 * MEMORY_BYTES:
             return None
+    return buffer, layouts
+
+
+def _from_decoded(
+    paths: Sequence[str], source: str, settings: DataSettings, buffer: bytearray, layouts: list[_Stored]
+) -> Images:
     if len({layout[:2] for layout in layouts}) == 1:
-        stacked = np.frombuffer(buffer, pixels.dtype).reshape(-1, *pixels.shape)
+        stacked = np.frombuffer(buffer, layouts[0][1]).reshape(-1, *layouts[0][0])
         as_decoded = replace(settings, pixel_max=settings.pixel_max or 255.0, channels="first", image_shape=None)
-        return ArrayImages.of(stacked, source, as_decoded, paths.__getitem__)
+        images = ArrayImages.of(stacked, source, as_decoded, paths.__getitem__)
+        return replace(images, settings=settings, reread=functools.partial(read_image_files, paths, source))
     decoded = [np.ndarray(shape, dtype, buffer, offset) for shape, dtype, offset in layouts]
-    return FileImages(paths, _most_common([pixels.shape for pixels in decoded], settings), settings, decoded)
+    shapes = [pixels.shape for pixels in decoded]
+    return FileImages(paths, source, _most_common(shapes, settings), [s[1:] for s in shapes], settings, decoded)
 
 
 def _most_common(shapes: Sequence[tuple[int, ...]], settings: DataSettings) -> ImageShape:
@@ -83,11 +150,25 @@ class FileImages(Images):
     """Images of any sizes, each fitted by itself."""
 
     def __init__(
-        self, paths: Sequence[str], shape: ImageShape, settings: DataSettings, decoded: Sequence[np.ndarray] = ()
+        self,
+        paths: Sequence[str],
+        source: str,
+        shape: ImageShape,
+        sizes: Sequence[tuple[int, ...]],
+        settings: DataSettings,
+        decoded: Sequence[np.ndarray] = (),
     ) -> None:
         self.paths, self.shape, self.settings, self.decoded = paths, shape, settings, decoded
         self.pixel_max = settings.pixel_max or 255.0
         self.in_memory = bool(decoded)
+        self.reread = functools.partial(read_image_files, paths, source)
+        self._sizes = torch.tensor(sizes).flip(1) if settings.transpose else torch.tensor(sizes)
+
+    def sizes(self, indices: Tensor) -> Tensor:
+        return self._sizes[indices.cpu()]
+
+    def slow_at(self, shape: ImageShape) -> bool:
+        return not self.settings.stream
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -113,8 +194,10 @@ def _decode(path: str, settings: DataSettings, least_side: int | None = None) ->
     with _opened(path) as image:
         if least_side:
             image.draft(None, (least_side, least_side))
-        ImageOps.exif_transpose(image, in_place=True)
-        pixels = _deep_grey(image, settings) if image.mode.startswith(("I", "F")) else _grey_or_colour(image)
+        image.load()
+        upright = image.transpose(turn) if (turn := _turn_of(image)) is not None else image
+        deep = image.mode.startswith(("I", "F"))
+        pixels = _deep_grey(upright, image.format, settings) if deep else _grey_or_colour(upright)
     if pixels.dtype != np.uint8 and not _in_range(pixels, settings):
         raise JitkitError(
             f"{path} has pixels that are NaN, negative or beyond 16 bits. Remove it, or give the value of white "
@@ -123,17 +206,33 @@ def _decode(path: str, settings: DataSettings, least_side: int | None = None) ->
     return np.atleast_3d(pixels).transpose(2, 0, 1)
 
 
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    """What makes it upright. Pillow turns a TIFF file itself, and a viewer passes over a bad EXIF block."""
+    with suppress(Exception):
+        return None if image.format == "TIFF" else _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _size_of(path: str) -> tuple[int, int]:
+    with _opened(path) as image:
+        # Asking a PNG file for EXIF that is not in its header would decode it.
+        turn = _turn_of(image) if image.format != "PNG" or "exif" in image.info else None
+        sideways = turn in (_TURNS[5], _TURNS[6], _TURNS[7], _TURNS[8])
+        return (image.width, image.height) if sideways else (image.height, image.width)
+
+
 def _in_range(pixels: np.ndarray, settings: DataSettings) -> bool:
     return bool(np.isfinite(pixels).all() if settings.pixel_max else 0 <= pixels.min() <= pixels.max() <= 255)
 
 
-def _deep_grey(image: Image.Image, settings: DataSettings) -> np.ndarray:
+def _deep_grey(image: Image.Image, format: str | None, settings: DataSettings) -> np.ndarray:
     pixels = np.asarray(image).astype(np.float32)
     if settings.pixel_max:
         return pixels
     if image.mode == "F":
         return pixels * 255 if pixels.max() <= 1 else pixels
-    return pixels / 257
+    # Pillow stores any array of plain integers in 32 bits, so that depth says nothing about white.
+    return pixels if image.mode == "I" and format == "TIFF" and pixels.max() <= 255 else pixels / 257
 
 
 def _grey_or_colour(image: Image.Image) -> np.ndarray:
@@ -158,13 +257,15 @@ def _on_background(image: Image.Image) -> np.ndarray:
 def _formats() -> list[str]:
     Image.init()
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS takes its place.
+    warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # It warns of each bad EXIF block.
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
 @contextmanager
 def _opened(path: str) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=_formats()) as image:
+        # Given a path, Pillow maps the file into memory, and then scrambles a grey TIFF that it has to rotate.
+        with open(path, "rb") as file, Image.open(file, formats=_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image

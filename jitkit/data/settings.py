@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
 from jitkit_converters.errors import JitkitError
 
 CHOICES = {"labels_as": ("auto", "numbers", "names", "values"), "channels": ("auto", "first", "last")}
+RECORDED = ("pixel_max", "invert", "transpose")
+"""The settings that shape an input, and so go into a model's record."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,12 @@ class DataSettings:
     image_shape: tuple[int, ...] | None = None
     channels: Literal["auto", "first", "last"] = "auto"
     pixel_max: float | None = None
-    transpose: bool = False
-    invert: bool = False
+    transpose: bool | None = None
+    invert: bool | None = None
     stream: bool | None = None
+    skip_damaged: bool = False
+    recorded: Mapping[str, Any] = field(default_factory=dict)
+    """No flag: what a model's record says of `RECORDED`. It counts where those are left open."""
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
@@ -41,10 +47,18 @@ class DataSettings:
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> DataSettings:
-        known = [field.name for field in fields(cls)]
+        known = [each.name for each in fields(cls)]
         if unknown := sorted(options.keys() - known):
             raise JitkitError(f"There is no data option {unknown[0]!r}. Choose from {', '.join(known)}.")
-        return cls(**options)
+        settings = cls(**options)
+        return settings.following(settings.recorded)
+
+    def following(self, recorded: Mapping[str, Any]) -> DataSettings:
+        """The record's white is left to the readers, which take it only for pixels that are on its scale."""
+        switches = {
+            name: True for name in ("invert", "transpose") if recorded.get(name) and getattr(self, name) is None
+        }
+        return replace(self, recorded=recorded, **switches)  # type: ignore[arg-type]
 
 
 def _is_image_shape(sizes: Any) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
+
+from jitkit.data.settings import RECORDED, DataSettings
 
 IMAGE = "image"
 """The name of the column of images."""
@@ -39,6 +42,9 @@ class Images:
     pixel_max: float
     """The value of a white pixel: 255, or 1 for floats in 0..1."""
     in_memory: bool
+    settings: DataSettings = DataSettings()
+    """What they were read with."""
+    reread: Callable[[DataSettings], Images] | None = None
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -49,6 +55,23 @@ class Images:
 
     def locate(self, row: int) -> str:
         raise NotImplementedError
+
+    def sizes(self, indices: Tensor) -> Tensor:
+        """[N, 2]: the own height and width of these images."""
+        return torch.tensor(self.shape[1:]).expand(len(indices), 2)
+
+    def slow_at(self, shape: ImageShape) -> bool:
+        """Whether `take` does so much work for this shape that its result is worth keeping."""
+        return math.prod(self.shape[1:]) > max(math.prod(shape[1:]), 64 * 64)
+
+    def reading(self) -> dict[str, Any]:
+        """The settings that a model's record keeps."""
+        return {name: value for name in RECORDED if (value := getattr(self.settings, name))}
+
+    def following(self, recorded: Mapping[str, Any]) -> Images:
+        """Read as a model's record says, in all that the user left open."""
+        settled = recorded == self.settings.recorded or all(getattr(self.settings, n) is not None for n in recorded)
+        return self if settled or self.reread is None else self.reread(self.settings.following(recorded))
 
     @property
     def white(self) -> float:
@@ -100,7 +123,7 @@ class Split:
         columns: Mapping[str, Column] | None = None,
     ) -> None:
         if images is not None:
-            columns = {**(columns or {}), IMAGE: images if hasattr(images, "locate") else _UserImages(images)}
+            columns = {**(columns or {}), IMAGE: images if isinstance(images, Images) else _UserImages(images)}
         if not columns or labels is None or rows is None:
             raise TypeError("A Split needs images or columns, labels and rows.")
         vars(self).update(source=source, columns=columns, labels=labels, rows=rows, classes=classes)
@@ -121,10 +144,18 @@ class Split:
     def subset(self, indices: Tensor | slice) -> Split:
         return replace(self, labels=self.labels[indices], rows=self.rows[indices])
 
-    def hold_out(self, fraction: float, seed: int) -> tuple[Split, Split]:
-        """The rest, and a random `fraction` of the samples; each gets at least one."""
+    def hold_out(self, fraction: float, seed: int, stratified: bool = False) -> tuple[Split, Split]:
+        """The rest, and a random `fraction` of the samples; each gets at least one.
+
+        If `stratified`, each class keeps its share, and the rest keeps a sample of each unless all have only one.
+        """
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
         count = min(max(round(len(self) * fraction), 1), len(self) - 1)
+        if stratified and self.labels.dim() == 1 and not self.labels.is_floating_point():
+            _, labels, totals = self.labels[order].unique(return_inverse=True, return_counts=True)
+            ranks = labels.argsort(stable=True).argsort() - (totals.cumsum(0) - totals)[labels]
+            shares = ((ranks + 0.5) / totals[labels]).masked_fill(ranks == totals[labels] - 1, 2)
+            order, count = order[shares.argsort(stable=True)], min(count, max(len(self) - len(totals), 1))
         return self.subset(order[count:].sort().values), self.subset(order[:count].sort().values)
 
 
