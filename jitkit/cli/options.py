@@ -14,6 +14,7 @@ import click
 
 from jitkit.cli import output, process
 from jitkit.modalities.image.normalization import PRESETS
+from jitkit.modalities.image.resize import CHANNEL_ORDERS, RULES
 from jitkit_converters.errors import JitkitError
 
 Command = Callable[..., Any]
@@ -132,7 +133,7 @@ normalize_options = together(
         type=click.Choice(["auto", *PRESETS]),
         default="auto",
         show_default=True,
-        help="How pixels are scaled. auto takes the file's record, or else tries the presets.",
+        help="How pixels are scaled. auto takes the file's record or configuration, or else tries the presets.",
     ),
     click.option("--mean", callback=numbers, help="Subtract this from pixels in 0..1; one number, or one a channel."),
     click.option("--std", callback=numbers, help="Then divide by this."),
@@ -140,6 +141,23 @@ normalize_options = together(
 binding_options = together(
     click.option("--task", default="auto", metavar="NAME", callback=_task, help=_TASK_HELP),
     normalize_options,
+    click.option(
+        "--resize",
+        type=click.Choice(["auto", *RULES]),
+        default="auto",
+        help="How an image gets the model's size. auto is squash, unless the file or its configuration says otherwise.",
+    ),
+    click.option(
+        "--channel-order",
+        type=click.Choice(["auto", *CHANNEL_ORDERS]),
+        default="auto",
+        help="auto is rgb, unless the file or its configuration says otherwise.",
+    ),
+    click.option(
+        "--config/--no-config",
+        default=True,
+        help="Whether preprocessing and class names are taken from the file's metadata and the files beside it.",
+    ),
     _input_shape("--input-shape"),
     click.option("--output-index", type=click.IntRange(0), metavar="N", help="Which output holds the scores, from 0."),
 )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
+from jitkit.modalities.image.resize import CHANNEL_ORDERS, RULES
 from jitkit_converters.errors import JitkitError
 
 Channels = float | Sequence[float] | None
@@ -23,6 +24,24 @@ class PreprocessOptions:
     normalize: str = "auto"
     mean: Channels = None
     std: Channels = None
+    resize: str = "auto"
+    channel_order: str = "auto"
+    config: bool = True
+    """Whether the file's metadata and the files beside it are read. jitkit's own record always is."""
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("resize", RULES), ("channel_order", CHANNEL_ORDERS)):
+            if getattr(self, name) not in ("auto", *allowed):
+                raise JitkitError(f"{name} is {getattr(self, name)!r}. Choose from auto, {', '.join(allowed)}.")
+
+    def resuming(self, identity: Mapping[str, Any]) -> Self:
+        """Held to the choices of a checkpoint from before `--resize`, when they were made by other rules."""
+        if "--resize" in identity or "--normalize" not in identity:
+            return self
+        name, shape = str(identity["--normalize"]), identity.get("--input-shape")
+        pinned = name.isalpha() and (self.normalize, self.mean, self.std) == ("auto", None, None)
+        shapes = self.input_shape or (shape and (1, *shape))
+        return replace(self, normalize=name if pinned else self.normalize, input_shape=shapes, config=False)
 
     @property
     def shapes(self) -> Any:
@@ -47,5 +66,6 @@ class Options(PreprocessOptions):
         return Options(**{field.name: settings.pop(field.name) for field in fields(Options) if field.name in settings})
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.top_k < 1:
             raise JitkitError("top_k must be at least 1.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -78,6 +78,18 @@ class Preprocessor(ABC):
         """What shapes an input, by its flag. Reports show these, and a resumed run must share them."""
         return {}
 
+    def guesses(self) -> list[str]:
+        """A sentence on each thing that stayed a guess, with the flag that settles it."""
+        return []
+
+    def instructions(self) -> str:
+        """Exactly how to feed the saved file, in whole sentences. Empty where the user made the inputs."""
+        return ""
+
+    def groups(self, model: nn.Module, split: Split, progress: Progress) -> Iterator[tuple[Self, Tensor]]:
+        """For `predict`: the positions of samples that are fed alike, each as it would be if it came alone."""
+        yield self, torch.arange(len(split))
+
     def inputs(self, split: Split, positions: Tensor, device: torch.device) -> Inputs:
         return self(sent(self.load(split, positions), device)).inputs
 
@@ -96,6 +108,10 @@ class Preprocessor(ABC):
     def explain_chance(self, model: nn.Module, split: Any, judge: Judge) -> str | None:
         """If the model does no better than chance: a warning, with the cause where one can be found."""
         return None
+
+    def usual_augmentations(self, split: Any) -> tuple[str, ...]:
+        """Those that often help on such data."""
+        return ()
 
     def augmented(self, names: Sequence[str]) -> Self:
         if names:

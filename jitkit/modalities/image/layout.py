@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,18 @@ from jitkit.core.devices import device_of
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
 from jitkit.core.state import metadata_of, name_of
-from jitkit.data.split import ImageShape
+from jitkit.data.split import Images, ImageShape
 from jitkit.modalities.image.normalization import Normalization
+from jitkit.modalities.image.resize import Size
 from jitkit.probing.inputs import USUAL_IMAGES, GivenShapes, InputSpec, input_specs
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.protocol import Axis
 from jitkit_converters.torch_compat import tree_leaves
 
 Shape = tuple[int, ...]
+_PHOTO_SIDE = 224
+_MOST_OWN_PIXELS = 1 << 21
+"""Larger images are not fed at their own size, which would take gigabytes each."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,19 @@ class Layout:
     image: ImageShape
     channels_last: bool = False
     dtype: torch.dtype = torch.float32
+    pattern: tuple[Axis, ...] | None = field(default=None, compare=False)
+    free: bool = field(default=False, compare=False)
+    """Whether the size came from the data, since nothing states it."""
+    doubt: str | None = field(default=None, compare=False)
+    stored_dtype: torch.dtype | None = field(default=None, compare=False)
+    """Of the file's input. A float16 file is trained in float32."""
+
+    def described(self) -> str:
+        axes = "height, width, channels" if self.channels_last else "channels, height, width"
+        order = f"as {axes}" if len(self.sample) == 3 else "row by row" + ", channel by channel" * (self.image[0] > 1)
+        rounded = "" if self.dtype.is_floating_point else "round; " + "subtract 128; " * (self.dtype == torch.int8)
+        dtype = str(self.stored_dtype or self.dtype).removeprefix("torch.")
+        return f"{rounded}pass {dtype} of shape [N, {', '.join(map(str, self.sample))}], {order}"
 
     def noise(self, count: int, device: torch.device) -> Tensor:
         noise = torch.rand(count, *self.sample, generator=torch.Generator().manual_seed(0))
@@ -56,32 +73,82 @@ class Layout:
         return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True).reshape(-1, 1, 1)
 
 
-def choose_layout(model: nn.Module, own: ImageShape, input_shapes: GivenShapes, progress: Progress) -> Layout:
-    """The layout that the model asks for. Where it leaves sizes open: the images' `own`, else the usual ones."""
+def choose_layout(
+    model: nn.Module, images: Images, input_shapes: GivenShapes, stated: Sequence[tuple[Size, str]], progress: Progress
+) -> Layout:
+    """The layout that the model asks for. Where it leaves sizes open: one that is `stated`, else one for the data."""
     spec = _image_input(model, input_shapes)
     pattern = None if spec.shape is None else spec.shape[1:]
     weights = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     dtype = spec.dtype if spec.dtype is not None and not spec.dtype.is_floating_point else weights
-    settled = pattern is not None and all(isinstance(size, int) for size in pattern)
+    own = images.shape
+    if pattern is not None and all(isinstance(size, int) for size in pattern):
+        layout = _first_that_runs(model, pattern, own, [], dtype, bool(input_shapes))
+        if layout.image != own:
+            source = (
+                "as given" if input_shapes else f"from the {'record' if metadata_of(model).input_shape else 'file'}"
+            )
+            progress.chose("image shape", _shown(layout.image), f"{source}; the data's is {_shown(own)}")
+        return replace(layout, stored_dtype=spec.dtype)
+    sizes, counts = images.sizes(torch.arange(len(images))).unique(dim=0, return_counts=True)
+    reasons = dict(reversed(stated))
+    tried = [*(size for size, _ in stated), *_sizes_for(sizes, counts)]
+    layout = _first_that_runs(model, pattern, own, tried, dtype, bool(input_shapes))
+    size, doubt = layout.image[1:], None
+    is_own = size == tuple(sizes[counts.argmax()].tolist()) and 2 * counts.max() > counts.sum()
+    usual = "the data's own" if is_own else "a usual shape that runs"
+    progress.chose("input shape", _shown(layout.sample), reasons.get(size, usual))
+    if size not in reasons and not (is_own and len(sizes) == 1) and _takes_other_sizes(model, layout):
+        doubt = (
+            f"The images' size is a guess: {name_of(model)} takes many, and does not state the one that it was "
+            f"trained on. Give it as --input-shape 1,{','.join(map(str, layout.sample))}, or with other numbers."
+        )
+    return replace(layout, pattern=pattern, free=size not in reasons, doubt=doubt, stored_dtype=spec.dtype)
+
+
+def layout_for(model: nn.Module, layout: Layout, size: Size) -> Layout:
+    """The free `layout` as it would be for images of this one size."""
+    tried = _sizes_for(torch.tensor([size]), torch.ones(1, dtype=torch.long))
+    try:
+        return _first_that_runs(model, layout.pattern, (layout.image[0], *size), tried, layout.dtype, False)
+    except JitkitError:
+        return layout
+
+
+def _sizes_for(sizes: Tensor, counts: Tensor) -> list[Size]:
+    """For images of these sorted sizes, so many of each. Their order plays no part."""
+    height, width = sizes[counts.argmax()].tolist()
+    commonest = [(height, width)] if height * width <= _MOST_OWN_PIXELS else []
+    typical = float(sizes.prod(1).repeat_interleave(counts).median()) ** 0.5
+    side = _PHOTO_SIDE if typical > 160 else max(8 * round(typical / 8), 8)
+    if 2 * counts.max() > counts.sum():
+        return commonest or [(side, side)]
+    return [(side, side), *(image[1:] for image in USUAL_IMAGES), *commonest]
+
+
+def _takes_other_sizes(model: nn.Module, layout: Layout) -> bool:
+    channels, height, width = layout.image
+    sample = (height + 32, width + 32, channels) if layout.channels_last else (channels, height + 32, width + 32)
+    return len(layout.sample) == 3 and _problem(model, replace(layout, sample=sample)) is None
+
+
+def _first_that_runs(
+    model: nn.Module,
+    pattern: tuple[Axis, ...] | None,
+    own: ImageShape,
+    sizes: Sequence[Size],
+    dtype: torch.dtype,
+    given: bool,
+) -> Layout:
     failure = None
-    for sample in _candidates(pattern, own):
-        layout = _read(sample, own, dtype)
-        if layout is None:
+    for sample in _candidates(pattern, own, sizes):
+        if (layout := _read(sample, own, dtype)) is None:
             continue
-        problem = _problem(model, layout)
-        if problem is None:
-            if not settled:
-                reason = "the data's own" if layout.image == own else "the first of the usual shapes that runs"
-                progress.chose("input shape", _shown(sample), reason)
-            elif layout.image != own:
-                source = (
-                    "--input-shape" if input_shapes else "the record" if metadata_of(model).input_shape else "the file"
-                )
-                progress.chose("image shape", _shown(layout.image), f"from {source}; the data's is {_shown(own)}")
+        if (problem := _problem(model, layout)) is None:
             return layout
         failure = failure or f"On a batch of {_shown(sample)} {problem}"
     takes = f", which takes {_shown(pattern)}" if pattern is not None else ""
-    advice = "Check --input-shape." if input_shapes else "If you know its input, give it as --input-shape 1,3,224,224."
+    advice = "Check --input-shape." if given else "If you know its input, give it as --input-shape 1,3,224,224."
     raise JitkitError(
         f"Images of {_shown(own)} do not fit {name_of(model)}{takes}. "
         f"{failure or 'That is not the shape of a grey or colour image.'}\n{advice}"
@@ -99,11 +166,11 @@ def _image_input(model: nn.Module, input_shapes: GivenShapes) -> InputSpec:
     return specs[0]
 
 
-def _candidates(pattern: tuple[Axis, ...] | None, own: ImageShape) -> Iterator[Shape]:
+def _candidates(pattern: tuple[Axis, ...] | None, own: ImageShape, sizes: Sequence[Size]) -> Iterator[Shape]:
     if pattern is not None and all(isinstance(size, int) for size in pattern):
         yield tuple(int(size or 0) for size in pattern)
         return
-    images = [own, *((channels, *own[1:]) for channels in (1, 3)), *USUAL_IMAGES]
+    images = [*((channels, *size) for size in sizes for channels in (own[0], 1, 3)), *USUAL_IMAGES]
     seen = set()
     for c, h, w in images:
         for shape in ((c, h, w), (h, w, c), (c * h * w,), *([(h, w)] if c == 1 else [])):

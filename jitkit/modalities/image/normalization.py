@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jitkit.modalities.options import Channels
@@ -23,6 +24,15 @@ class Normalization:
 
     def __str__(self) -> str:
         return self.name if self.name in PRESETS else f"mean {_listed(self.mean)}, std {_listed(self.std)}"
+
+    def described(self, channels: int) -> str:
+        """What to do to a pixel in 0..255."""
+        if self.name == "raw":
+            return "leave the values in 0..255"
+        if not any(self.mean) and set(self.std) == {1}:
+            return "divide by 255"
+        mean, std = (v if len(v) == channels else (sum(v) / len(v),) for v in (self.mean, self.std))
+        return f"divide by 255, subtract {_listed(mean)} and divide by {_listed(std)}"
 
 
 PRESETS = {
@@ -52,6 +62,19 @@ def asked_normalization(name: str, mean: Channels = None, std: Channels = None) 
             "Divide both by 255."
         )
     return custom
+
+
+def named_normalization(mean: Sequence[float], std: Sequence[float]) -> Normalization:
+    """The preset with these numbers, if there is one."""
+    for preset in PRESETS.values():
+        pairs = [(a, b) for own, given in ((preset.mean, mean), (preset.std, std)) for a, b in _paired(own, given)]
+        if len(mean) >= len(preset.mean) and all(math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-9) for a, b in pairs):
+            return preset
+    return Normalization("custom", tuple(mean), tuple(std))
+
+
+def _paired(own: Sequence[float], given: Sequence[float]) -> list[tuple[float, float]]:
+    return [(own[index % len(own)], value) for index, value in enumerate(given)]
 
 
 def _channels(values: Channels, default: float) -> tuple[float, ...]:

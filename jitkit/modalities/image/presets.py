@@ -18,16 +18,19 @@ from jitkit.core.state import find_state
 from jitkit.data.split import Split
 from jitkit.modalities.image.layout import Layout
 from jitkit.modalities.image.normalization import PRESETS, Normalization
-from jitkit.modalities.protocol import Inputs, Judge
+from jitkit.modalities.protocol import Inputs, Judge, Trial
 from jitkit.probing.outputs import find_output
 from jitkit_converters.errors import JitkitError
 
 _SAMPLES = 256
 _PIXELS = 1 << 20  # Fewer samples of large images, so that the trial takes seconds.
+_CLEAR_GAP = 0.5
+_CLEAR_LEAD = 0.2
+_MASTERED = 0.85
 
 
 @dataclass(frozen=True)
-class _Sample:
+class Sample:
     """Some images that are tried in several ways."""
 
     layout: Layout
@@ -36,45 +39,71 @@ class _Sample:
     pixel_max: float
 
     @staticmethod
-    def of(model: nn.Module, layout: Layout, split: Split) -> _Sample:
+    def positions_in(split: Split, layout: Layout) -> Tensor:
         count = min(max(_PIXELS // math.prod(layout.image), 32), _SAMPLES)
-        positions = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:count]
-        pixels = split.images.take(split.rows[positions], layout.image).to(device_of(model))
-        return _Sample(layout, positions, pixels, split.images.pixel_max)
+        return torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:count]
 
     def batches(self, norm: Normalization, size: int = 64) -> Iterator[Inputs]:
         return ((self.layout.arranged(part, self.pixel_max, norm),) for part in self.pixels.split(size))
 
 
-def guess_normalization(
-    model: nn.Module, layout: Layout, split: Split, judge: Judge | None
-) -> tuple[Normalization, str]:
-    """A preset and the reason: the one that scores best, else the one that fits the first BatchNorm."""
+def guess_normalization(model: nn.Module, sample: Sample, judge: Judge | None) -> tuple[Normalization, str, bool]:
+    """A preset, the reason, and whether that is more than a guess.
+
+    The first BatchNorm's statistics rule presets out, and accuracy decides among the rest only by a clear lead: on
+    data of another kind than the model's own, a wrong scaling may well score a little better.
+    """
+    layout = sample.layout
     if not layout.dtype.is_floating_point:
-        return PRESETS["raw"], "the model takes integers"
-    colour, sample = layout.image[0] == 3, _Sample.of(model, layout, split)
-    presets = [preset for preset in PRESETS.values() if colour or preset.name != "imagenet"]
-    if judge is not None:
-        tried = {preset: judge(sample.batches(preset), sample.positions) for preset in presets}
-        top = max(tried.values(), key=lambda trial: trial.score)
-        if top.above_chance:
-            # Scaling the input often leaves the answers alone, but not the confidence in them.
-            best = min((p for p in presets if tried[p].score >= top.score - 0.02), key=lambda p: tried[p].loss)
-            return best, f"the best preset on {len(sample.pixels)} samples, with {tried[best].score:.1%} right"
-    usual = PRESETS["imagenet" if colour and _class_count(model, layout) >= 1000 else "unit"]
-    state = find_state(model)
-    if state is None or state.runs_whole_batches:
-        gaps = {p: _gap(model, next(sample.batches(p, 32))) for p in presets if not colour or p.name != "mnist"}
-        closest = min(gaps, key=lambda preset: gaps[preset])
-        if gaps[closest] < gaps[usual] - (2.0 if usual.name == "imagenet" else 0.5):
-            return closest, "it fits the statistics of the model's first BatchNorm best"
-    return usual, "the usual one for such a model; the samples do not tell"
+        return PRESETS["raw"], "the model takes integers", True
+    presets = [preset for preset in PRESETS.values() if layout.image[0] == 3 or preset.name != "imagenet"]
+    usual = PRESETS["imagenet" if layout.image[0] == 3 and _is_from_imagenet(model, layout) else "unit"]
+    gaps = _gaps(model, sample, [p for p in presets if layout.image[0] != 3 or p.name != "mnist"])
+    plausible = [preset for preset, gap in gaps.items() if gap <= min(gaps.values()) + _CLEAR_GAP] or presets
+    if usual.name == "imagenet" and usual not in plausible and gaps[usual] <= min(gaps.values()) + 4 * _CLEAR_GAP:
+        plausible.append(usual)
+    by_statistics = "it fits the statistics of the model's first BatchNorm best"
+    tried = {p: judge(sample.batches(p), sample.positions) for p in presets} if judge else {}
+    leaders = _leaders(tried, len(sample.pixels))
+    # Where the model masters the data, the data is of its own kind, and the answers outweigh the statistics.
+    mastered = bool(leaders) and tried[leaders[0]].score >= _MASTERED
+    if len(plausible) == 1 and not (mastered and plausible[0] not in leaders):
+        return plausible[0], by_statistics, True
+    leaders = _leaders({p: tried[p] for p in plausible if p in tried}, len(sample.pixels)) if not mastered else leaders
+    if mastered or len(leaders) == 1 or (leaders and usual not in leaders):
+        # Scaling the input often leaves the answers alone, but not the confidence in them.
+        close = [p for p in leaders if tried[p].score >= tried[leaders[0]].score - 0.02]
+        best = min(close, key=lambda preset: tried[preset].loss)
+        reason = f"the best preset on {len(sample.pixels)} samples, with {tried[best].score:.1%} right"
+        return best, reason, len(leaders) == 1 and mastered
+    if usual in plausible:
+        return usual, "the usual one for such a model; the samples do not tell", False
+    return min(plausible, key=lambda preset: gaps[preset]), by_statistics, False
 
 
-def near_chance_warning(
-    model: nn.Module, layout: Layout, norm: Normalization, split: Split, judge: Judge
-) -> str | None:
-    sample = _Sample.of(model, layout, split)
+def _leaders(tried: dict[Normalization, Trial], count: int) -> list[Normalization]:
+    """The best preset, if it is above chance, and those that it does not clearly beat."""
+    ranked = sorted(tried, key=lambda preset: -tried[preset].score)
+    if not ranked or not (top := tried[ranked[0]]).above_chance:
+        return []
+    noise = 2 * math.sqrt(2 * max(top.score * (1 - top.score), 0.02) / count)
+    lead = noise if top.score >= _MASTERED else max(noise, _CLEAR_LEAD)
+    return [preset for preset in ranked if tried[preset].score >= top.score - lead]
+
+
+def _gaps(model: nn.Module, sample: Sample, presets: list[Normalization]) -> dict[Normalization, float]:
+    """Empty for a model without a trained BatchNorm."""
+    state, gaps = find_state(model), {}
+    for preset in presets if state is None or state.runs_whole_batches else ():
+        with evaluating(model), _FirstBatchNorm() as first:
+            model(*next(sample.batches(preset, 32)))
+        if first.gap is None:
+            return {}
+        gaps[preset] = first.gap if math.isfinite(first.gap) else math.inf
+    return gaps
+
+
+def near_chance_warning(sample: Sample, norm: Normalization, judge: Judge) -> str | None:
     if len(sample.pixels) < 30:
         return None
     trial = judge(sample.batches(norm), sample.positions)
@@ -92,18 +121,14 @@ def near_chance_warning(
     )
 
 
-def _class_count(model: nn.Module, layout: Layout) -> int:
+def _is_from_imagenet(model: nn.Module, layout: Layout) -> bool:
+    """By its thousand classes, or as a backbone that makes many features of a photo."""
     try:
         output = find_output(model, (layout.noise(3, device_of(model)),))
     except JitkitError:
-        return 0
-    return output.num_classes if output.rank == 2 else 0
-
-
-def _gap(model: nn.Module, inputs: Inputs) -> float:
-    with evaluating(model), _FirstBatchNorm() as first:
-        model(*inputs)
-    return first.gap if first.gap is not None and math.isfinite(first.gap) else math.inf
+        return False
+    backbone = output.num_classes >= 192 and min(layout.image[1:]) >= 96 and not layout.channels_last
+    return backbone or (output.num_classes >= 1000 and output.rank == 2)
 
 
 class _FirstBatchNorm(TorchFunctionMode):
