@@ -172,6 +172,10 @@ class Format(Protocol):
         """As `SourceFile.write`, with the batch axis made free in the stored code. The caller verifies the result."""
         raise self._lacking()
 
+    def write_with_head(self, loaded: Loaded, head: Any, path: Path) -> None:
+        """As `SourceFile.write`, with a `PooledHead` whose scores become the first output."""
+        raise self._lacking()
+
     def check_target(self, path: Path, loaded: Loaded | None, source: Path | None) -> None:
         """Refuse a name that promises what cannot be written. The model may be `loaded` from `source`."""
         return

@@ -39,6 +39,11 @@ class Onnx(Format):
 
         return write_free_batch(loaded, path, metadata)
 
+    def write_with_head(self, loaded: Loaded, head: Any, path: Path) -> None:
+        from jitkit_converters.onnx.writeback.attaching import write_with_head
+
+        write_with_head(loaded, head, path)
+
     def publish(self, staged: Path, target: Path) -> None:
         from jitkit_converters.onnx.writeback.publishing import publish
 
