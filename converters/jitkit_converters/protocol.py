@@ -88,6 +88,8 @@ class Loaded:
     """The batch size that the code may depend on, or None where it surely takes any. See `batch.batch_size`."""
     tolerance: float = 1e-4
     """How far a faithful copy's outputs may be off, as a share of the largest; more for float16 and int8."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """For a tensor that an exporter named, such as `onnx::MatMul_787`, its name after its layer."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ class TensorSummary:
     shape: tuple[int, ...]
     dtype: str
     trainable: bool
+    alias: str | None = None
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ VMAP_OPERATOR = "_add_batch_dim"
 functorch_is_active = torch._C._are_functorch_transforms_active
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 schema_of: Callable[[OpOverload], FunctionSchema] = attrgetter("_schema")
 op_name: Callable[[OpOverload], str] = attrgetter("_opname")
@@ -71,6 +72,10 @@ def fetch(module: Any, path: tuple[str, ...]) -> Tensor:
         tensor = module._buffers.get(path[-1])
     # A parametrization, such as LoRA, turns the name into a property.
     return getattr(module, path[-1]) if tensor is None else tensor
+
+
+def hook_count(part: nn.Module) -> int:
+    return sum(map(len, (part._forward_hooks, part._forward_pre_hooks, part._backward_hooks, part._backward_pre_hooks)))
 
 
 def has_hooks(part: nn.Module) -> bool:
