@@ -12,7 +12,7 @@ from torch import nn
 from jitkit.core.devices import resolve_device
 from jitkit.core.state import state_of
 from jitkit.runtime.adoption import adopt, named_tensors
-from jitkit.runtime.fixed_batch import batch_findings
+from jitkit.runtime.probes import probed_findings
 from jitkit_converters.detection import read
 from jitkit_converters.protocol import Finding, Signature
 
@@ -54,4 +54,4 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Mo
 
 def findings_of(model: nn.Module) -> list[Finding]:
     state = state_of(model)
-    return [*state.loaded.findings, *state.findings, *batch_findings(model)]
+    return [*state.loaded.findings, *state.findings, *probed_findings(model)]

@@ -14,6 +14,9 @@ from torch import Tensor, nn
 Axis = int | str | None
 """The size of an axis, its name if it is free, or None if it is free and unnamed."""
 
+HELD_NORMAL, HELD_UNIFORM = 0.625, 0.3125
+"""What a standard normal and a uniform draw give while noise is held, in torch and in a format's runtime alike."""
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -88,6 +91,12 @@ class Loaded:
     """The batch size that the code may depend on, or None where it surely takes any. See `batch.batch_size`."""
     tolerance: float = 1e-4
     """How far a faithful copy's outputs may be off, as a share of the largest; more for float16 and int8."""
+    enforces_shapes: bool = True
+    """Whether the file's own runtime refuses any other size than `fixed_batch`. If not, its answers there count."""
+    may_keep_state: bool = False
+    """Whether a call may write to buffers or attributes, other than BatchNorm's statistics."""
+    needs_grad: Literal["mode", "inputs"] | None = None
+    """For code that takes gradients itself: it needs grad mode, or also inputs that require a gradient."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """For a tensor that an exporter named, such as `onnx::MatMul_787`, its name after its layer."""
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from jitkit.core.intercept import call_name
-from jitkit.core.isolation import evaluating
 from jitkit.core.state import find_state, format_of, name_of, state_of
 from jitkit.probing.batch import Batch
 from jitkit.probing.running import tensors_in
 from jitkit.runtime import batching
+from jitkit.runtime.probes import method_for, stored_forward_of
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.protocol import Format
 from jitkit_converters.torch_compat import DisableTorchFunction, tree_map_only, view_base
@@ -36,12 +36,9 @@ def intermediates(model: nn.Module, names: str | Sequence[str] | None, *inputs: 
     compute = _graph_values(model, own, wanted) if own and own.names_values else partial(_hooked, model, wanted)
     stored = state.loaded.fixed_batch if state else None
     batch = Batch.of(inputs, state.loaded.signature.inputs, stored) if state and stored else None
-    if state is None or stored is None or batch is None or batch.size == stored:
+    if state is None or stored is None or batch is None or batch.size == stored or state.state_names:
         return compute(*inputs)
-    if state.batch_method is None:
-        with evaluating(model):
-            model(*inputs)  # This decides how other batch sizes run.
-    values: Values = batching.run(state.batch_method or "stored", compute, batch, stored)
+    values: Values = batching.run(method_for(model, stored_forward_of(model), batch), compute, batch, stored)
     return values
 
 

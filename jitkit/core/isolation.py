@@ -2,21 +2,42 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from jitkit.core.devices import device_of
+from jitkit.core.state import ATTRIBUTE, STREAMS, find_state
+from jitkit_converters.torch_compat import own_buffers, tree_leaves
+
+_NO_STATE = frozenset({*vars(nn.Module()), ATTRIBUTE, STREAMS})
+
+
+def attributes(module: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """All that a call can write to, parameters aside: its dotted name, the table that holds it, and its key there."""
+    tables = [(path, table) for path, part in module.named_modules() for table in (own_buffers(part), vars(part))]
+    seen = set()
+    for path, table in tables:
+        for key, value in list(table.items()):
+            name = f"{path}.{key}".removeprefix(".")
+            if hasattr(type(value), "_jitkit_fields"):  # An object of a class that the file defines.
+                if not isinstance(value, nn.Module) and id(value) not in seen:
+                    seen.add(id(value))
+                    tables.append((name, vars(value)))
+            elif key not in _NO_STATE:
+                yield name, table, key
 
 
 @contextmanager
 def unchanged(module: nn.Module) -> Iterator[None]:
     """Afterwards the modes, buffers and attributes of `module`, and the random state, are as they were before."""
-    attributes = [vars(part) for part in module.modules()]
-    values = [value for held in attributes for value in held.values()]
-    containers = attributes + [value for value in values if isinstance(value, list | dict)]
+    own, held = [vars(part) for part in module.modules()], list(attributes(module))
+    values = [table[key] for _, table, key in held]
+    tables = [*own, *(value for table in own for value in table.values()), *(table for _, table, _ in held), *values]
+    containers = list({id(each): each for each in tables if isinstance(each, list | dict)}.values())
     contents = [container.copy() for container in containers]
-    tensors = [*module.buffers(), *(value for value in values if isinstance(value, Tensor))]
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter)]
     copies = [(tensor, tensor.detach().clone()) for tensor in tensors if not tensor.requires_grad]
     device = device_of(module)
     try:
@@ -28,7 +49,7 @@ def unchanged(module: nn.Module) -> Iterator[None]:
             container.update(content) if isinstance(container, dict) else container.extend(content)
         for tensor, copy in copies:
             # Writing an equal value would still invalidate a backward pass that the caller has under way.
-            if not torch.equal(tensor, copy):
+            if tensor.layout == torch.strided and not torch.equal(tensor, copy):
                 tensor.data = copy
 
 
@@ -38,3 +59,22 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     with unchanged(module), torch.no_grad():
         module.eval()
         yield
+
+
+@contextmanager
+def state_kept(module: nn.Module, carried: bool = False) -> Iterator[None]:
+    """Calls leave the state of a loaded model alone, while its weights and statistics may train.
+
+    Each call starts from the state as it is now. With `carried`, for batches that come in the order of time, each
+    goes on from the one before, until the batch size or the mode changes.
+    """
+    state = find_state(module)
+    if state is None or not state.loaded.may_keep_state:
+        yield
+        return
+    before, streams = state.carried, vars(module).get(STREAMS)
+    state.carried, vars(module)[STREAMS] = carried, None
+    try:
+        yield
+    finally:
+        state.carried, vars(module)[STREAMS] = before, streams

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -13,8 +14,11 @@ from jitkit.core.metadata import ModelMetadata
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.formats import FORMATS
 from jitkit_converters.protocol import Finding, Format, Loaded
+from jitkit_converters.torch_compat import tree_map_only
 
 ATTRIBUTE = "_jitkit"
+STREAMS = "_jitkit_streams"
+"""The attribute with the states of a batch's rows, where the file's own state has room for one."""
 BatchMethod = Literal["free", "stored", "repaired", "mapped", "looped"]
 """The code runs unrepaired where it is "free" after all, and as "stored" where its first axis is no batch."""
 
@@ -29,9 +33,17 @@ class ModelState:
     module_types: frozenset[type] = frozenset()
     """The classes that came from the file. A submodule of another class is the user's own Python code."""
     batch_method: BatchMethod | None = None
-    """How other batch sizes than `loaded.fixed_batch` run; None until that has been checked."""
+    """How the latest batch of another size than `loaded.fixed_batch` ran; None until one has."""
+    batch_methods: dict[Hashable, BatchMethod] = field(default_factory=dict)
+    """The same for each kind of inputs that has been checked."""
     real_tensors: dict[str, Tensor] = field(default_factory=dict)
     """Until then, the module's tensors: the first call may come from a tracer, which swaps them for fakes."""
+    state_names: tuple[str, ...] | None = None
+    """The buffers and attributes that a call in eval mode writes to; None until one has shown that."""
+    carried: bool | None = None
+    """Set within `isolation.state_kept`."""
+    seen_inputs: tuple[Any, ...] | None = None
+    """A batch that training saw, on which saving verifies the file."""
 
     @property
     def format(self) -> str:
@@ -41,9 +53,15 @@ class ModelState:
     def runs_whole_batches(self) -> bool:
         return self.loaded.fixed_batch is None or self.batch_method in ("free", "repaired")
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether a call is known to keep no state and to take no gradients itself."""
+        return not self.loaded.needs_grad and (not self.loaded.may_keep_state or self.state_names == ())
+
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:
         loaded = replace(self.loaded, module=copy.deepcopy(self.loaded.module, memo))
-        return replace(self, loaded=loaded, real_tensors=copy.deepcopy(self.real_tensors, memo))
+        tensors = copy.deepcopy(self.real_tensors, memo)
+        return replace(self, loaded=loaded, real_tensors=tensors, batch_methods=dict(self.batch_methods), carried=None)
 
 
 def find_state(module: nn.Module) -> ModelState | None:
@@ -57,6 +75,12 @@ def state_of(module: nn.Module) -> ModelState:
     if state is None:
         raise JitkitError(f"This needs a model from jitkit.load, not a {type(module).__name__}.")
     return state
+
+
+def remember_inputs(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """Keep a small batch of real inputs, for saving to verify with. It goes into no file."""
+    if state := find_state(module):
+        state.seen_inputs = tree_map_only(Tensor, lambda x: x.detach().to("cpu", copy=True), tuple(inputs))
 
 
 def format_of(module: nn.Module) -> Format | None:

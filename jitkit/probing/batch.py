@@ -91,6 +91,8 @@ class Batch:
             # Levels far apart and of both signs, so that a branch or a maximum over the whole batch shows too.
             levels = torch.tensor([1, -8, 0.25, 3])[torch.arange(size) % 4].view(size, *[1] * (len(shape) - axis - 1))
             is_real = tensor.is_floating_point() or tensor.is_complex()
+            if is_real and tensor.dim() == 1 and tensor is not _first_tensor(self.values):
+                return draw(shape, tensor, generator, (0.5, 1.5))  # A setting, such as a speed that divides.
             return draw(shape, tensor, generator, (0, levels) if is_real else None)
 
         return self.mapped(drawn, size)

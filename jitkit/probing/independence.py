@@ -21,8 +21,10 @@ def sample_dependence(forward: Callable[..., Any], batch: Batch, fixed_size: int
         return tree_leaves(forward(*batch.rows(start, count).values))
 
     if fixed_size is not None:
-        pairs = zip(outputs(0, fixed_size), outputs(1, fixed_size), strict=True)
-        gaps = [_gap_after_shift(*pair, fixed_size) for pair in pairs if isinstance(pair[0], Tensor)]
+        # A maximum over the rows may survive the shift, so the first also runs among copies of itself.
+        copies = tree_leaves(forward(*batch.rows(0, 1).rows(0, fixed_size).values))
+        triples = zip(outputs(0, fixed_size), outputs(1, fixed_size), copies, strict=True)
+        gaps = [_gap_after_shift(*each, fixed_size) for each in triples if isinstance(each[0], Tensor)]
         return max(gaps, default=0.0)
     together, alone = outputs(0, batch.size), [outputs(index, 1) for index in range(batch.size)]
     if any(len(leaves) != len(together) for leaves in alone):  # An output with an entry for each sample.
@@ -35,11 +37,11 @@ def sample_dependence(forward: Callable[..., Any], batch: Batch, fixed_size: int
     return max(gaps, default=0.0)
 
 
-def _gap_after_shift(before: Tensor, after: Tensor, size: int) -> float:
+def _gap_after_shift(before: Tensor, after: Tensor, copies: Tensor, size: int) -> float:
     axis = output_axis(before.shape, size)
-    if axis is not None:
-        before, after = before.narrow(axis, 1, size - 1), after.narrow(axis, 0, size - 1)
-    return difference(before, after).relative
+    if axis is None or not before.shape == after.shape == copies.shape:
+        return difference([after, copies], [before, before]).relative
+    return difference(torch.cat([copies.narrow(axis, 0, 1), after.narrow(axis, 0, size - 1)], axis), before).relative
 
 
 def _ways_to_join(parts: list[Tensor]) -> list[Tensor]:

@@ -104,7 +104,7 @@ def make_inputs(
             raise JitkitError(f"{name_of(model)} does not say what its input {spec.name} is like. Give {example}.")
         else:
             shape = [_size(axis, i, lead, batch, free) for i, axis in enumerate(spec.shape)]
-            inputs.append(_random(spec, shape, generator))
+            inputs.append(_random(spec, shape, generator, inputs[0] if inputs else None))
     device = device_of(model)
     return tuple(tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs))
 
@@ -146,10 +146,14 @@ def _guesses(model: nn.Module, input_shapes: GivenShapes) -> Iterator[tuple[Give
 
 
 def _usual_samples(model: nn.Module) -> list[tuple[int, ...]]:
-    width, channels = (next((p.shape[1] for p in model.parameters() if p.dim() == rank), 0) for rank in (2, 4))
-    vectors = [(width,), (8, width)] if width else []
-    small_images = [(channels, side, side) for side in _OTHER_SIDES] if channels else []
-    return [*USUAL_IMAGES, *vectors, *((length,) for length in _SIGNAL_LENGTHS), *small_images, _TOKENS]
+    widths, lanes, planes = (
+        list(dict.fromkeys(p.shape[1] for p in model.parameters() if p.dim() == rank)) for rank in (2, 3, 4)
+    )
+    vectors = [shape for width in widths[:1] for shape in ((width,), (8, width))]
+    small_images = [(channels, side, side) for channels in planes[:1] for side in _OTHER_SIDES]
+    # The first layer need not be stored first.
+    others = [*((width,) for width in widths[1:8]), *((channels, side) for channels in lanes[:2] for side in (16, 512))]
+    return [*USUAL_IMAGES, *vectors, *((length,) for length in _SIGNAL_LENGTHS), *small_images, _TOKENS, *others]
 
 
 def _guess(spec: InputSpec, batch: int, sample: tuple[int, ...]) -> str | tuple[Axis, ...]:
@@ -182,14 +186,18 @@ def _scalar(spec: InputSpec) -> Tensor:
         raise JitkitError(f"The input {spec.name} is {spec.dtype}, which cannot hold {spec.value}.") from error
 
 
-def _random(spec: InputSpec, shape: list[int], generator: torch.Generator) -> Tensor:
+def _random(spec: InputSpec, shape: list[int], generator: torch.Generator, first: Any) -> Tensor:
     if math.prod(shape) > _MAX_ELEMENTS:
         raise JitkitError(f"The input {spec.name} of shape {shape} is too large to make up. Give a smaller shape.")
     dtype = spec.dtype or torch.float32
     if dtype.is_floating_point or dtype.is_complex:
-        return draw(shape, torch.empty(0, dtype=dtype), generator, (0, 1))
+        # A few numbers beside the data are settings, such as a speed, and near zero they may divide.
+        low = 0.75 if first is not None and len(shape) < 2 else 0
+        return draw(shape, torch.empty(0, dtype=dtype), generator, (low, 1))
     if isinstance(spec.value, Tensor) and spec.value.numel():
         return draw(shape, spec.value, generator).to(dtype)
+    if re.search(r"len(gth)?s?$", spec.name.lower()) and len(shape) == 1 and getattr(first, "ndim", 0) > 1:
+        return torch.full(shape, min(first.shape[1:]), dtype=dtype)
     if "mask" in spec.name.lower() or not shape:
         return torch.ones(shape, dtype=dtype)
     # Integers are mostly indices, and 0 and 1 are valid in any table; bytes with rows and columns are pixels.

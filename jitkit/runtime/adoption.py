@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.state import ATTRIBUTE, ModelState
-from jitkit.runtime.fixed_batch import at_any_batch_size
+from jitkit.runtime.forward import forward_members
 from jitkit_converters.errors import JitkitError, listed
 from jitkit_converters.protocol import Finding, Loaded
 
@@ -23,8 +23,7 @@ def adopt(loaded: Loaded, path: Path, base: type[nn.Module] = nn.Module) -> nn.M
     stored = type(module)
     added = [name for name in vars(base) if not name.startswith("_") and not hasattr(stored, name)]
     members: dict[str, Any] = {name: _Hidden() for name in added if hasattr(module, name)}
-    if loaded.fixed_batch is not None:
-        members["forward"] = at_any_batch_size(stored.forward)
+    members |= forward_members(loaded)
     module.__class__ = type(stored.__name__, (stored, base), {**members, "__module__": stored.__module__})
     state.module_types = frozenset(map(type, module.modules()))
     vars(module)[ATTRIBUTE] = state

@@ -74,7 +74,7 @@ def changed_in_place(node: fx.Node) -> list[fx.Node]:
 
 def _is_all_from_its_file(model: nn.Module) -> bool:
     state = find_state(model)
-    if state is None or not state.runs_whole_batches:
+    if state is None or not state.runs_whole_batches or not state.is_pure:
         return False
     return all(
         (type(part) in state.module_types or type(part).__module__.startswith("torch.nn."))

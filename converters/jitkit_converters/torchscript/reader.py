@@ -27,6 +27,7 @@ from jitkit_converters.torchscript.ops.dtypes import CODES, HALVES
 from jitkit_converters.torchscript.ops.fake_quantization import Packed
 from jitkit_converters.torchscript.ops.resolution import advice_for
 from jitkit_converters.torchscript.passes.constants import ConstantPlan, plan_constants
+from jitkit_converters.torchscript.passes.effects import may_keep_state, needs_grad
 from jitkit_converters.torchscript.passes.repairs import Repairs, is_frozen, plan_repairs
 from jitkit_converters.torchscript.passes.shapes import OutputSizes, find_batch_literals, find_output_sizes
 from jitkit_converters.torchscript.passes.xnnpack import without_xnnpack
@@ -141,6 +142,9 @@ def _load(plan: Plan, stored: Contents, storages: dict[str, Tensor]) -> Loaded:
         "findings": (*plan.repairs.findings(), *_findings(plan, contents is not stored, bool(layers))),
         "metadata": None if record is None else record.decode("utf-8", "surrogateescape"),
         "fixed_batch": plan.fixed_batch,
+        "enforces_shapes": False,
+        "may_keep_state": "forward" in root.methods and may_keep_state(contents.program),
+        "needs_grad": needs_grad(contents.program) if "forward" in root.methods else None,
         "tolerance": INT8_TOLERANCE if layers else TOLERANCES.get(plan.half or plan.dtype, Loaded.tolerance),
     }
     source_file = ArchiveSourceFile(

@@ -1,0 +1,77 @@
+"""The `forward` of a model whose file fixes its batch size, keeps state, or takes gradients itself."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jitkit.core.intercept import StoredStatistics
+from jitkit.core.state import state_of
+from jitkit.probing.batch import Batch
+from jitkit.runtime import batching, streams
+from jitkit.runtime.probes import STORED_FORWARD, is_traced, method_for, state_names
+from jitkit_converters.protocol import Loaded
+from jitkit_converters.torch_compat import tree_map_only
+
+Forward = Callable[..., Any]
+
+
+def forward_members(loaded: Loaded) -> dict[str, Forward]:
+    """What the class of the reader's module gains."""
+    stored = type(loaded.module).forward
+    members = {"forward": _with_gradients(stored, loaded.needs_grad == "inputs")} if loaded.needs_grad else {}
+    if loaded.fixed_batch is not None or loaded.may_keep_state:
+        stored = members.get("forward", stored)
+        members = {"forward": _widened(stored), STORED_FORWARD: stored}
+    return members
+
+
+def _with_gradients(stored: Forward, of_inputs: bool) -> Forward:
+    def prepared(x: Tensor) -> Tensor:
+        x = x.clone() if x.is_inference() else x
+        return x.detach().requires_grad_().clone() if of_inputs and x.is_floating_point() and not x.requires_grad else x
+
+    @functools.wraps(stored)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        wanted = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.enable_grad():
+            args, kwargs = tree_map_only(Tensor, prepared, (args, kwargs))
+            outputs = stored(self, *args, **kwargs)
+        return outputs if wanted else tree_map_only(Tensor, Tensor.detach, outputs)
+
+    return forward
+
+
+def _widened(stored_forward: Forward) -> Forward:
+    signature = inspect.signature(stored_forward)
+
+    @functools.wraps(stored_forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = state_of(self)
+        stored = state.loaded.fixed_batch or 1
+        if kwargs:
+            bound = signature.bind(self, *args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args[1:], bound.kwargs
+        call = functools.partial(stored_forward, self, **kwargs)
+        batch = Batch.of(args, state.loaded.signature.inputs, state.loaded.fixed_batch)
+        if state.loaded.may_keep_state and state_names(self, call, args, batch):
+            return call(*args) if is_traced(args) else _with_state(self, call, args, batch, stored)
+        if state.loaded.fixed_batch is None or batch is None or (isinstance(batch.size, int) and batch.size == 0):
+            return call(*args)
+        return batching.run(method_for(self, call, batch), call, batch, stored)
+
+    return forward
+
+
+def _with_state(model: nn.Module, call: Forward, args: tuple[Any, ...], batch: Batch | None, stored: int) -> Any:
+    if batch is None or not batch.size or method_for(model, call, batch) != "looped":
+        return streams.run(model, call, [args], batch.size if batch else 0)[0]
+    pieces = [batch.rows(start, stored).values for start in range(0, batch.size, stored)]
+    with StoredStatistics():
+        return batching.join(streams.run(model, call, pieces, batch.size), stored, batch.size)
