@@ -91,6 +91,8 @@ class Loaded:
     """The batch size that the code may depend on, or None where it surely takes any. See `batch.batch_size`."""
     tolerance: float = 1e-4
     """How far a faithful copy's outputs may be off, as a share of the largest; more for float16 and int8."""
+    extra_files: Mapping[str, str] = field(default_factory=dict)
+    """The file's own notes as text, such as an archive's extra files, without jitkit's record."""
     enforces_shapes: bool = True
     """Whether the file's own runtime refuses any other size than `fixed_batch`. If not, its answers there count."""
     may_keep_state: bool = False

@@ -17,6 +17,7 @@ from jitkit_converters.protocol import Finding, Format, Loaded
 from jitkit_converters.torch_compat import tree_map_only
 
 ATTRIBUTE = "_jitkit"
+_METADATA = "_jitkit_metadata"
 STREAMS = "_jitkit_streams"
 """The attribute with the states of a batch's rows, where the file's own state has room for one."""
 BatchMethod = Literal["free", "stored", "repaired", "mapped", "looped"]
@@ -90,7 +91,14 @@ def format_of(module: nn.Module) -> Format | None:
 
 def metadata_of(module: nn.Module) -> ModelMetadata:
     state = find_state(module)
-    return state.metadata if state else ModelMetadata()
+    return state.metadata if state else vars(module).get(_METADATA) or ModelMetadata()
+
+
+def set_metadata(module: nn.Module, metadata: ModelMetadata) -> None:
+    if state := find_state(module):
+        state.metadata = metadata
+    else:
+        vars(module)[_METADATA] = metadata
 
 
 def name_of(module: nn.Module) -> str:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from jitkit.core.devices import device_of
-from jitkit.core.state import find_state, name_of
+from jitkit.core.state import find_state, metadata_of, name_of
 from jitkit.probing.batch import names_batch
 from jitkit.probing.running import failure_on, spelled_inputs
 from jitkit.probing.values import draw
@@ -62,6 +62,8 @@ def input_specs(model: nn.Module, input_shapes: GivenShapes = None) -> tuple[Inp
     given = [parse_shape(s) if isinstance(s, str) else InputSpec("", shape=tuple(s)) for s in input_shapes or ()]
     state = find_state(model)
     if state is None:
+        if not given and (recorded := metadata_of(model).input_shape):
+            given = [InputSpec("", shape=(None, *recorded))]
         return tuple(replace(spec, name=f"input{i}") for i, spec in enumerate(given))
     declared, examples = state.loaded.signature.inputs, state.loaded.example_inputs or ()
     if len(given) > len(declared):

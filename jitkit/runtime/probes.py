@@ -53,7 +53,9 @@ def is_traced(values: Any) -> bool:
 def probed_findings(model: nn.Module) -> list[Finding]:
     state, findings = state_of(model), []
     stored, call = state.loaded.fixed_batch, stored_forward_of(model)
-    if (stored is not None and state.batch_method is None) or (state.loaded.may_keep_state and state.state_names is None):
+    if (stored is not None and state.batch_method is None) or (
+        state.loaded.may_keep_state and state.state_names is None
+    ):
         # Without an input that runs, or where that takes long, the checks are left to the first call.
         with suppress(Exception, _OutOfTime), unchanged(model):
             inputs = make_inputs(model, stored or 1)

@@ -113,6 +113,11 @@ class ProgramSourceFile:
             metadata=metadata.decode(errors="replace") if isinstance(metadata, bytes) else None,
             example_inputs=(*samples[0], *samples[1].values()) if samples else None,
             fixed_batch=self.stored_batch,
+            extra_files={
+                name.removeprefix("extra/"): data.decode(errors="replace")
+                for name, data in self.archive.entries.items()
+                if name.startswith("extra/") and name != METADATA and isinstance(data, bytes)
+            },
             may_keep_state=any(
                 name.rpartition(".")[2] not in ("running_mean", "running_var", "num_batches_tracked")
                 for name in self.archive.places

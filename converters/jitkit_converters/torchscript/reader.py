@@ -142,6 +142,11 @@ def _load(plan: Plan, stored: Contents, storages: dict[str, Tensor]) -> Loaded:
         "findings": (*plan.repairs.findings(), *_findings(plan, contents is not stored, bool(layers))),
         "metadata": None if record is None else record.decode("utf-8", "surrogateescape"),
         "fixed_batch": plan.fixed_batch,
+        "extra_files": {
+            name.removeprefix("extra/"): data.decode(errors="replace")
+            for name, data in contents.entries.items()
+            if name.startswith("extra/") and name != RECORD
+        },
         "enforces_shapes": False,
         "may_keep_state": "forward" in root.methods and may_keep_state(contents.program),
         "needs_grad": needs_grad(contents.program) if "forward" in root.methods else None,
