@@ -7,11 +7,13 @@ score k and no other. Gradients tell that.
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from jitkit.adapt.usage import batch_norms, requiring_grad
 from jitkit.core.isolation import evaluating, unchanged
@@ -27,6 +29,25 @@ class Head:
     axes: dict[str, int]
     """The head's parameters, each with the axis that counts the outputs."""
     width: int
+
+
+@dataclass(frozen=True)
+class NewHead:
+    """What the user asked for."""
+
+    seed: int = 0
+    pool: str | None = None
+    add_classes: bool = False
+    old_classes: tuple[str, ...] | None = None
+    """The names of the outputs that the model has now."""
+
+    def kept_rows(self, classes: Sequence[str] | None) -> dict[int, int]:
+        """For each of `classes` that the model knows by name, its old row. A name may list synonyms, with commas."""
+        old = list(enumerate(self.old_classes or ()))
+        rows = {word.strip().casefold(): row for row, name in reversed(old) for word in name.split(",")}
+        rows |= {name: row for row, name in reversed(old)}
+        found = {new: rows.get(name, rows.get(name.casefold())) for new, name in enumerate(classes or ())}
+        return {new: row for new, row in found.items() if row is not None}
 
 
 def find_head(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec) -> Head | None:
@@ -55,8 +76,23 @@ def required_head(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec)
     return head
 
 
-def replace_head(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec, width: int, seed: int) -> None:
-    """Give `model` a fresh last layer with `width` outputs, in place."""
+def is_affine(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec, head: Head) -> bool:
+    """Whether the logits are linear in the head's weights, so that no activation comes between."""
+    weights = {name: p for name, p in model.named_parameters() if name in head.axes and p.numel() > head.width}
+
+    def logits(factor: float) -> Tensor:
+        scaled = {name: weight * factor for name, weight in weights.items()}
+        return output.logits(lambda *values: functional_call(model, scaled, values), *inputs)
+
+    with evaluating(model):
+        zero, own, opposite = logits(0), logits(1), logits(-0.5)
+    return bool((own - zero + 2 * (opposite - zero)).norm() <= 0.05 * (own - zero).norm())
+
+
+def replace_head(
+    model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec, width: int, seed: int, kept: Mapping[int, int]
+) -> None:
+    """Give `model` a last layer with `width` outputs, in place. The rows in `kept` are old ones; the rest are fresh."""
     head = required_head(model, inputs, output)
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     axes, names = dict(head.axes), {id(tensor): name for name, tensor in tensors.items()}
@@ -64,7 +100,7 @@ def replace_head(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec, 
         if any(names.get(id(tensor)) in head.axes for tensor in layer):
             axes |= {names[id(tensor)]: 0 for tensor in layer if id(tensor) in names}
     generator = torch.Generator().manual_seed(seed)
-    fresh = {name: _fresh(tensors[name].detach(), axis, width, generator) for name, axis in axes.items()}
+    fresh = {name: fresh_rows(tensors[name].detach(), axis, width, generator, kept) for name, axis in axes.items()}
     state = find_state(model)
     if state is None:
         for name, tensor in fresh.items():
@@ -118,14 +154,18 @@ def _past_unary(node: Any) -> Any:
     return node
 
 
-def _fresh(old: Tensor, axis: int, width: int, generator: torch.Generator) -> Tensor:
+def fresh_rows(old: Tensor, axis: int, width: int, generator: torch.Generator, kept: Mapping[int, int]) -> Tensor:
+    """`old` with `width` slices along `axis`. `kept` has the old position of each one that is not to be fresh."""
     shape = [width if i == axis else size for i, size in enumerate(old.shape)]
     fan_in = old.numel() // old.shape[axis]
     if fan_in == 1:
         # The old mean favours no class, and suits a bias, a scale and a variance alike.
-        return old.new_full(shape, float(old.mean()))
-    # Small weights, so that the first steps do not push the body towards a random head.
-    return ((torch.rand(shape, generator=generator) * 2 - 1) * 0.1 / math.sqrt(fan_in)).to(old)
+        fresh = old.new_full(shape, float(old.mean()))
+    else:
+        # Small weights, so that the first steps do not push the body towards a random head.
+        fresh = ((torch.rand(shape, generator=generator) * 2 - 1) * 0.1 / math.sqrt(fan_in)).to(old)
+    fresh.movedim(axis, 0)[list(kept)] = old.movedim(axis, 0)[list(kept.values())]
+    return fresh
 
 
 def _check_resized(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec, width: int) -> None:

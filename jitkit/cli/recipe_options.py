@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from jitkit.cli import options
-from jitkit.training.recipe import BATCH_SIZE, OPTIMIZERS, PRECISIONS, SCHEDULES, Recipe
+from jitkit.training.recipe import AUGMENTATIONS, BATCH_SIZE, OPTIMIZERS, POOLS, PRECISIONS, SCHEDULES, Recipe
 from jitkit_converters.errors import JitkitError
 
 
@@ -48,8 +48,15 @@ recipe_options = options.together(
     _flag("--accumulate", int, "Batches in each optimizer step."),
     _flag("--label-smoothing", float, "The share of each label that is spread over all classes."),
     _flag("--class-weights", str, "balanced, or a number for each class.", callback=_class_weights, metavar="W,W,..."),
-    _flag("--augment", str, "shift, flip, or shift,flip.", metavar="NAMES"),
-    _flag("--new-head", bool, "Replace the last layer with one for the data's classes."),
+    _flag(
+        "--augment",
+        str,
+        f"none, or some of {','.join(AUGMENTATIONS)}. Photos get crop,flip.",
+        metavar="NAMES",
+    ),
+    _flag("--new-head", bool, "Replace the last layer with one for the data's classes, or attach one."),
+    _flag("--add-classes", bool, "A new head for the model's classes and the data's together."),
+    _flag("--pool", str, "Attach a new head to the first token, or to the mean of all.", **_one_of(POOLS)),
     _flag("--head-only", bool, "Train the last layer alone."),
     click.option(
         "--freeze", multiple=True, metavar="GLOB", help="Leave the tensors with such names alone. Repeatable."

@@ -57,6 +57,8 @@ def train(
     **binding: Any,
 ) -> dict[str, Any]:
     from jitkit.core.atomic import check_writable
+    from jitkit.core.state import metadata_of
+    from jitkit.modalities.image.statements import recorded_reading
     from jitkit.data.reading import load_data
     from jitkit.modalities.options import Options
     from jitkit.model import findings_of, load
@@ -74,7 +76,7 @@ def train(
             distributed.from_first(lambda: check_writable(report, sparing=(model, data, target)))
         if first:
             output.show_findings(findings_of(loaded))
-        splits = load_data(data, **(data_settings or {}))
+        splits = load_data(data, **(data_settings or {}), recorded=recorded_reading(metadata_of(loaded)))
         if recipe.fast:
             process.keep_freed_memory()
         request = Request(recipe, Options(**binding), checkpoint_dir, console if first else Silent())
@@ -84,22 +86,30 @@ def train(
             console.clear()
     if tuned is None:
         return {}
-    _show(tuned)
     if report is not None:
-        title = f"{model.name} on {data.resolve().name}"
-        write_report(report, title, tuned.after, tuned.before, tuned.history)
-        output.say(f"Report: {report}")
+        before = None if tuned.history.start == "random head" else tuned.before
+        write_report(report, f"{model.name} on {data.resolve().name}", tuned.after, before, tuned.history, tuned.notes)
+    _show(tuned, report)
     return tuned.as_json() | {"choices": console.choices}
 
 
-def _show(tuned: Tuned) -> None:
+def _show(tuned: Tuned, report: Path | None) -> None:
     saved, history, after = tuned.saved, tuned.history, tuned.after.result
     output.show_findings(saved.findings)
-    why = "the last" if history.initial is None else "the best by validation"
-    output.say(f"Kept epoch {history.best_epoch}, {why}" + ("; stopped early." if history.stopped_early else "."))
+    if history.best_epoch:
+        why = "the last" if history.initial is None else "the best by validation"
+        output.say(f"Kept epoch {history.best_epoch}, {why}" + ("; stopped early." if history.stopped_early else "."))
     checked = f", checked in {saved.runtime} (largest difference {saved.max_abs_diff:.2g})" if saved.runtime else ""
     output.say(f"Saved {saved.path}{checked}.")
-    output.say(f"Before: {tuned.before.headline()}")
-    output.say(f"After:  {after.headline()} on {after.samples:,} test samples, in {after.runtime} on {after.device}")
+    if report is not None:
+        output.say(f"Report: {report}")
+    if history.start != "random head":
+        output.say(f"Before: {tuned.before.headline()}" + (", with the solved head" * (history.start != "model")))
+    where = f"{after.samples:,} {tuned.split} samples, in {after.runtime} on {after.device}"
+    output.say(f"After:  {after.headline()} on {where}")
+    if feeding := tuned.after.binding.preprocessor.instructions():
+        output.say(f"To use {saved.path.name}: {feeding}")
+    for note in tuned.notes:
+        output.say(note)
     if tuned.diverged:
         output.note(f"Error: {tuned.diverged}")

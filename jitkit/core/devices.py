@@ -51,3 +51,10 @@ def explaining_memory(batch_size: int | None) -> Iterator[None]:
             half = batch_size // 2
             advice = f"Try --batch-size {half}; in training, --accumulate 2 with it keeps the size of each step."
         raise JitkitError(f"Out of memory. {advice}") from error
+
+
+def seed_devices(seed: int, device: torch.device) -> None:
+    """The CPU and `device`. torch.manual_seed also seeds all that are absent, which takes longer than a small step."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

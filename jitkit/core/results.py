@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,8 @@ class Metric:
     label: str
     format: str = ".4g"
     higher_is_better: bool = True
+    counts_samples: bool = False
+    """Whether it is a share of the samples, and so moves in steps."""
 
     def gain(self, value: float, other: float) -> float:
         """By how much `value` is better than `other`."""
@@ -23,7 +26,7 @@ class Metric:
         return f"{self.label} {value:{self.format}}"
 
 
-ACCURACY = Metric("accuracy", "accuracy", ".2%")
+ACCURACY = Metric("accuracy", "accuracy", ".2%", counts_samples=True)
 
 
 @dataclass(frozen=True)
@@ -109,14 +112,22 @@ class Epoch:
             return Epoch(number, loss, None, None, seconds, lr)
         return Epoch(number, loss, val.accuracy, val.loss, seconds, lr, val.metrics)
 
+    @staticmethod
+    def at_start(val: Evaluation) -> Epoch:
+        """Epoch 0. It has no training loss, and the validation loss stands in."""
+        return Epoch.of(0, val.loss, val, 0.0, 0.0)
+
+    def gain(self, other: Epoch, monitor: Metric | None) -> float:
+        if monitor is None or monitor.name not in self.metrics.keys() & other.metrics.keys():
+            return 0.0
+        gain = monitor.gain(self.metrics[monitor.name], other.metrics[monitor.name])
+        return 0.0 if math.isnan(gain) else gain
+
     def beats(self, other: Epoch, monitor: Metric | None = ACCURACY) -> bool:
         """By `monitor`, then by validation loss. Without validation, the later epoch wins."""
-        if self.val_loss is None or other.val_loss is None:
+        if self.val_loss is None or other.val_loss is None or not math.isfinite(other.val_loss):
             return True
-        gain = 0.0
-        if monitor is not None and monitor.name in self.metrics.keys() & other.metrics.keys():
-            gain = monitor.gain(self.metrics[monitor.name], other.metrics[monitor.name])
-        return (gain, other.val_loss - self.val_loss) > (0, 0)
+        return (self.gain(other, monitor), other.val_loss - self.val_loss) > (0, 0)
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,18 @@ from jitkit.inference.evaluation import Measured
 from jitkit.reports.chart import charts_of
 from jitkit.training.history import History
 from jitkit.training.recipe import Recipe
+from collections.abc import Sequence
 
 _PICTURE_SIDE = 128
 
 
 def write_report(
-    path: Path, title: str, measured: Measured, before: Evaluation | None = None, history: History | None = None
+    path: Path,
+    title: str,
+    measured: Measured,
+    before: Evaluation | None = None,
+    history: History | None = None,
+    notes: Sequence[str] = (),
 ) -> None:
     """`before` was measured on the same data."""
     jinja = jinja2.Environment(
@@ -35,8 +41,10 @@ def write_report(
         before=before,
         choices=measured.binding.preprocessor.choices(),
         history=history,
+        notes=notes,
+        feeding=measured.binding.preprocessor.instructions(),
         charts=charts_of(history) if history else [],
-        settings={name: value for name, value in settings if value != getattr(Recipe, name)},
+        settings={name: value for name, value in settings if value not in (getattr(Recipe, name), ())},
         sections=measured.sections(before, illustrated=True),
     )
     with staged(path) as file:

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import torch
 
+from jitkit.adapt.head import NewHead
+from jitkit.data.sources import Source
 from jitkit.data.split import Split
 from jitkit_converters.errors import JitkitError, listed
 
@@ -16,6 +18,20 @@ def class_count(splits: Sequence[Split]) -> int:
     if splits[0].labels.dim() > 1:
         return splits[0].labels.shape[1]
     return max(len(split.classes) if split.classes else int(split.labels.max()) + 1 for split in splits)
+
+
+def joined_classes(source: Source, asked: NewHead, width: int, needed: int, model_name: str) -> tuple[str, ...]:
+    """The model's `width` classes, then the data's others. Numbered data `needed` so many outputs."""
+    if width == 1:
+        raise JitkitError(f"{model_name} has one output, so no classes can be added to it. Use --new-head alone.")
+    old = asked.old_classes if len(asked.old_classes or ()) == width else None
+    names = list(old or map(str, range(width)))
+    if not source.classes:
+        return (*names, *map(str, range(width, needed)))
+    known = replace(asked, old_classes=tuple(names)).kept_rows(source.classes)
+    for new, row in known.items():
+        names[row] = source.classes[new]
+    return (*names, *(name for new, name in enumerate(source.classes) if new not in known))
 
 
 def renumbered(split: Split, known: Classes, model_name: str) -> Split:

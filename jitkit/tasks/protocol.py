@@ -5,14 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from jitkit.adapt.head import replace_head, required_head
+from jitkit.adapt.head import NewHead, replace_head, required_head
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
 from jitkit.core.results import Evaluation, Metric, Prediction
@@ -23,7 +23,7 @@ from jitkit.data.split import Split
 from jitkit.modalities.options import Options
 from jitkit.modalities.protocol import Inputs, Judge, Preprocessor
 from jitkit.probing.outputs import OutputSpec, find_output
-from jitkit.tasks.classes import class_count
+from jitkit.tasks.classes import class_count, joined_classes
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torch_compat import tree_leaves
 
@@ -43,8 +43,8 @@ class Context:
     options: Options
     saved: ModelMetadata
     progress: Progress
-    new_head: bool = False
-    """Whether the last layer is about to be replaced, so that it need not fit the targets."""
+    new_head: NewHead | None = None
+    """Set while the last layer is about to be replaced, so that it need not fit the targets."""
 
     @cached_property
     def output(self) -> OutputSpec:
@@ -58,7 +58,7 @@ class Context:
             raise JitkitError(
                 f"{name_of(self.model)} fails on the first batch, with inputs {shapes}: {error}"
             ) from error
-        if asked is None and output.outputs > 1:
+        if asked is None and output.outputs > 1 and not self.new_head:
             reason = f"of {output.outputs}, counted from 0; --output-index picks another"
             self.progress.chose("output", output.output, reason)
         return output
@@ -78,11 +78,24 @@ class Batch:
     geometry: Any = None
 
 
+@dataclass(frozen=True)
+class Hints:
+    """What suits a task where the user leaves it open. None leaves it to the general rule."""
+
+    batch_size: int | None = None
+    """The most; memory may call for less."""
+    rates: tuple[float, float] | None = None
+    """Adam's, for a new head and for the body."""
+    augment: tuple[str, ...] | None = None
+    """For photos."""
+
+
 class Task(ABC):
     """Only the abstract members have to be written. The others are for tasks that need more than their default."""
 
     legend: tuple[Metric, ...] = ()
     """The task's metrics. The first picks the best epoch; with none, the validation loss does."""
+    hints = Hints()
 
     @classmethod
     def claims(cls, context: Context) -> bool:
@@ -159,16 +172,36 @@ class Task(ABC):
     def head_size(self, context: Context) -> int:
         raise JitkitError("This task does not say how many outputs it needs, so --new-head cannot be used.")
 
-    def replace_head(self, context: Context, seed: int) -> int | None:
-        """Give the model a last layer that fits the data, in place. Tells which output that makes."""
-        size, output = self.head_size(context), context.output
-        replace_head(context.model, context.probe, output, size, seed)
-        context.progress.chose("new head", f"{size} output(s)", f"in place of {output.num_classes}")
-        return output.output
+    def replace_head(self, context: Context, asked: NewHead) -> ModelMetadata:
+        """Give the model a last layer that fits the data, in place. Tells what the task is then inferred from."""
+        size, output, classes = self.head_size(context), context.output, context.sources[0].classes
+        kept = asked.kept_rows(classes) if size > 1 and output.num_classes == len(asked.old_classes or ()) else {}
+        if asked.add_classes:
+            classes = joined_classes(context.sources[0], asked, output.num_classes, size, name_of(context.model))
+            size, kept = len(classes), {row: row for row in range(output.num_classes)}
+        replace_head(context.model, context.probe, output, size, asked.seed, kept)
+        known = f"; {len(kept)} that the model knew keep their weights" if kept else ""
+        context.progress.chose("new head", f"{size} output(s)", f"in place of {output.num_classes}{known}")
+        return replace(context.saved, output=output.output, classes=classes if asked.add_classes else None)
 
     def judge(self, model: nn.Module, source: Source) -> Judge | None:
         """What lets a preprocessor compare ways of feeding the model; None where the outputs cannot tell."""
         return None
+
+    def headroom(self, result: Evaluation) -> float:
+        """The share of the answers that is still to be learned, from 0 to 1. The picked rate is in proportion."""
+        return 0.15
+
+    def at_chance(self, result: Evaluation) -> bool:
+        """Whether the result is no better than that of a model that ignores its input."""
+        return False
+
+    def is_skewed(self, train: Source) -> bool:
+        """Whether some classes are far rarer than others, or absent."""
+        return False
+
+    def absent_classes(self, train: Source) -> list[int]:
+        return []
 
     def warnings(self, model: nn.Module, train: Source) -> Iterator[str]:
         """What looks wrong before training."""
@@ -185,6 +218,8 @@ class MetricAccumulator:
     def __init__(self, task: Task) -> None:
         self.task = task
         self.sums: dict[str, Any] = defaultdict(int)
+        self.records: list[Any] = []
+        """What cannot be summed, on the CPU. Those of all processes are put together, in no set order."""
 
     def batch_sums(self, outputs: Any, batch: Batch) -> dict[str, Any]:
         """What one batch adds to `sums`, which also hold "samples". Every batch must give the same keys."""

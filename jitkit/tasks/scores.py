@@ -8,13 +8,15 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
-from jitkit.adapt.head import required_head
+from jitkit.adapt.head import NewHead, required_head
+from jitkit.core.metadata import ModelMetadata
 from jitkit.core.state import name_of
 from jitkit.data.loader import Loader
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
 from jitkit.modalities.protocol import Inputs
 from jitkit.probing.outputs import OutputSpec, find_output
+from jitkit.tasks.attaching import attach_head, is_backbone
 from jitkit.tasks.classes import Classes, check_labels, class_count, renumbered
 from jitkit.tasks.objectives import Objective, are_distributions, choose_objective, class_weights
 from jitkit.tasks.protocol import Context, Task
@@ -36,10 +38,11 @@ class ScoreTask(Task):
     def infer(cls, context: Context) -> Self:
         output, objective, model = context.output, objective_of(context, cls.usual_loss), name_of(context.model)
         first = next(iter(context.sources), None)
-        if output.rank != 2 and not isinstance(first, Loader):
+        if output.rank != 2 and not isinstance(first, Loader) and not context.new_head:
             raise JitkitError(
                 f"{model} is no classifier: it returns {output.rank - 1} axes for each sample, not a row of scores. "
-                "In Python, jitkit.fit takes a DataLoader and a loss of your own."
+                "If those are features, train --new-head attaches a head. In Python, jitkit.fit also takes a "
+                "DataLoader and a loss of your own."
             )
         if objective.name == "cross-entropy" and output.num_classes == 1 and not context.new_head:
             raise JitkitError("Cross-entropy over one output is always 0. Use --loss bce, or --new-head.")
@@ -106,6 +109,16 @@ class ScoreTask(Task):
 
     def head(self, model: nn.Module, probe: Inputs) -> set[str]:
         return set(required_head(model, probe, self.output).axes)
+
+    def replace_head(self, context: Context, asked: NewHead) -> ModelMetadata:
+        labels = context.sources[0].labels
+        for_each_sample = isinstance(labels, Tensor) and labels.dim() <= 1 + labels.is_floating_point()
+        if not asked.pool and not ((for_each_sample or self.output.rank == 2) and is_backbone(context)):
+            return super().replace_head(context, asked)
+        if asked.add_classes:
+            raise JitkitError(f"{name_of(context.model)} has no classes to add to. Use --new-head alone.")
+        attach_head(context, replace(self, output=replace(self.output, rank=2)).head_size(context))
+        return replace(context.saved, output=0)
 
     def head_size(self, context: Context) -> int:
         splits = [source for source in context.sources if isinstance(source, Split)]

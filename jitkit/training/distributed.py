@@ -57,6 +57,9 @@ def result_of(metric: MetricAccumulator, device: torch.device) -> Evaluation:
     """Over the samples of all processes."""
     if this_shard().count > 1:
         metric.sums = {name: summed(torch.as_tensor(metric.sums[name], device=device)) for name in sorted(metric.sums)}
+        shares: list[Any] = [None] * this_shard().count
+        distributed.all_gather_object(shares, metric.records)
+        metric.records = [record for share in shares for record in share]
     return metric.result()
 
 
@@ -66,6 +69,11 @@ def take_from_first(tensors: Iterable[Tensor]) -> None:
         shared = tensor.detach().contiguous()
         distributed.broadcast(shared, 0)
         tensor.detach().copy_(shared)
+
+
+def agreed(value: Any) -> Any:
+    """The first process's value, where all have worked one out and rounding may have set them apart."""
+    return from_first(lambda: value)
 
 
 def from_first(make: Callable[[], Any]) -> Any:

@@ -30,6 +30,8 @@ from jitkit.training.optimizers import OptimizerLike, make_optimizer
 from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit.training.step import Stepper
 from jitkit_converters.errors import JitkitError
+from jitkit.core.isolation import state_kept
+from jitkit.training.endings import ended_at_chance, kept_start
 
 
 def fit(
@@ -69,9 +71,14 @@ def fit(
         if settings.get("val_fraction") and val is None and isinstance(sources.get("train"), Loader):
             progress.warn("val_fraction holds nothing out of a DataLoader. Give validation data as val.")
         stored = stored_run(request, resume)
-        job = prepare(model, sources, request)
+        job = prepare(model, sources, request, stored)
         check_same_run(job, stored)
-        return run(job, stored, own, callback)
+        history, task = run(job, stored, own, callback), job.binding.task
+    if history.start != "solved head" and (message := kept_start(history, task)):
+        progress.warn(message)
+    if history.validation and (message := ended_at_chance(history, task, history.validation)):
+        progress.warn(message)
+    return history
 
 
 def stored_run(request: Request, resume: bool) -> Checkpoint | None:
@@ -105,23 +112,18 @@ def check_same_run(job: Job, stored: Checkpoint | None) -> None:
 
 def run(job: Job, stored: Checkpoint | None, own_optimizer: Any = None, callback: Callback | None = None) -> History:
     network, recipe = job.network, job.recipe
-    with requiring_grad(network.model, network.trained.values()), _as_training(network.model, recipe.batch_size):
+    with (
+        requiring_grad(network.model, network.trained.values()),
+        _as_training(network.model, recipe.batch_size),
+        state_kept(network.model, carried=isinstance(job.train.source, Loader)),
+    ):
         paths = accelerate(network, job.train, job.val, recipe, channels_last=own_optimizer is None)
         try:
             network.use_channels_last()
             stepper = Stepper(network, job.train.task, _optimizer(job, own_optimizer), recipe)
-            history = Loop(job, stepper, paths, callback).run(stored)
+            return Loop(job, stepper, paths, callback).run(stored)
         finally:
             network.write_back()
-    start, best = history.initial, history.best
-    for metric in start.legend[:1] if start else ():
-        if start and best and metric.gain(start.metrics[metric.name], best.metrics.get(metric.name, math.nan)) > 0.01:
-            before, after = (f"{each.metrics[metric.name]:{metric.format}}" for each in (start, best))
-            job.progress.warn(
-                f"Training made the model worse on the validation data: its {metric.label} went from {before} to "
-                f"{after} at best. Try a lower --lr."
-            )
-    return history
 
 
 @contextmanager

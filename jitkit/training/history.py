@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from jitkit.core.results import Epoch, Evaluation
 from jitkit.training.recipe import Recipe
 from jitkit_converters.errors import JitkitError
+
+Start = Literal["model", "solved head", "random head"]
 
 
 @dataclass(frozen=True)
@@ -20,15 +23,19 @@ class History:
     """With the rate and the schedule that were used."""
     no_gradient: tuple[str, ...] = ()
     stopped_early: bool = False
+    start: Start = "model"
+    """What epoch 0 is."""
+    validation: Evaluation | None = field(default=None, compare=False, repr=False)
+    """Of the kept weights; None where a resumed run never measured those."""
 
     @property
     def best(self) -> Epoch | None:
-        return self.epochs[self.best_epoch - 1] if self.best_epoch else None
+        return self.epochs[self.best_epoch - 1] if self.best_epoch else self.initial and Epoch.at_start(self.initial)
 
     @property
     def metrics(self) -> dict[str, float]:
         """Of the kept weights, on the validation data."""
-        return self.best.metrics if self.best else self.initial_metrics
+        return self.best.metrics if self.best else {}
 
     @property
     def initial_metrics(self) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from jitkit.adapt.head import NewHead
 from jitkit.core.devices import device_of, explaining_memory
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
@@ -23,10 +25,18 @@ from jitkit.tasks.batches import Batches
 from jitkit.tasks.binding import Binding, bind
 from jitkit.training import distributed
 from jitkit.training.checkpoint import digest
+from jitkit.training.history import Start
 from jitkit.training.network import Network
 from jitkit.training.optimizers import default_batch_size, default_rate
 from jitkit.training.recipe import BATCH_SIZE, Recipe
+from jitkit.training.solving import solve_head
 from jitkit_converters.errors import JitkitError
+from jitkit.training.defaults import Picker
+from jitkit.training.checkpoint import Checkpoint
+from jitkit.core.isolation import state_kept
+from jitkit.core.state import remember_inputs, set_metadata
+
+STRATIFIED = "stratified folds"
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class Job:
     test: Source | None
     """With the model's class numbers. Training never looks at it."""
     progress: Progress
+    start: Start = "model"
     folder: Path | None = None
     identity: dict[str, Any] = field(default_factory=dict)
 
@@ -59,58 +70,61 @@ class Request:
     own_optimizer: bool = False
 
 
-def prepare(model: nn.Module, given: Mapping[str, Source], request: Request) -> Job:
-    """`given` has the data by the name of its split."""
+def prepare(model: nn.Module, given: Mapping[str, Source], request: Request, stored: Checkpoint | None = None) -> Job:
+    """`given` has the data by the name of its split. A run that resumes `stored` keeps the choices made for that."""
     if "train" not in given:
         raise JitkitError("The data has no training split.")
     recipe, progress, shard = request.recipe, request.progress, distributed.this_shard()
     weights = digest(model.state_dict()) if request.folder else None
-    head_seed = recipe.seed if recipe.new_head else None
-    binding, aligned = bind(model, list(given.values()), request.options, progress, head_seed=head_seed)
-    sources = _with_validation(dict(zip(given, aligned, strict=True)), recipe)
+    options = request.options.resuming(stored.identity) if stored else request.options
+    head = NewHead(recipe.seed, recipe.pool, recipe.add_classes) if recipe.new_head else None
+    binding, aligned = bind(model, list(given.values()), options, progress, new_head=head)
+    sources = _with_validation(dict(zip(given, aligned, strict=True)), recipe, stratifies(stored))
     task = binding.task.for_training(sources["train"], recipe.label_smoothing, recipe.class_weights)
-    if not recipe.new_head:
-        _warn_about_start(model, binding, sources["train"], progress)
-    size, augmenting = _batch_size(request, sources["train"]), binding.preprocessor.augmented(recipe.augment)
-    train = Binding(augmenting, task).batches(sources["train"], model, size, shard)
-    val = replace(binding, task=task).batches(sources["val"], model, size, shard) if "val" in sources else None
-    network = Network(model, task, recipe, train.probe(), progress)
-    if state := find_state(model):
-        state.metadata = binding.metadata()
-    recipe = replace(recipe, batch_size=train.size or recipe.batch_size)
-    job = Job(network, binding, recipe, train, val, sources.get("test"), progress)
-    job = replace(job, recipe=_with_rate(job, request.own_optimizer))
+    plain = replace(binding, task=task)
+    _warn_about_start(model, plain, sources["train"], recipe, progress)
+    with state_kept(model):
+        picker = Picker(model, plain, sources["train"], recipe, request.own_optimizer, stored, progress)
+        recipe, start = distributed.agreed(picker.before_the_rate())
+        size = recipe.batch_size or BATCH_SIZE
+        augmenting = Binding(binding.preprocessor.augmented(recipe.augment or ()), task)
+        train = augmenting.batches(sources["train"], model, size, shard)
+        val = plain.batches(sources["val"], model, size, shard) if "val" in sources else None
+        network = Network(model, task, recipe, train.probe(), progress)
+        recipe = distributed.agreed(picker.with_rate(recipe, network))
+    set_metadata(model, binding.metadata())
+    remember_inputs(model, train.probe())
+    recipe = replace(recipe, batch_size=train.size or request.recipe.batch_size)
+    job = Job(network, binding, recipe, train, val, sources.get("test"), progress, start)
     progress.parameters(network.rows())
-    return replace(job, folder=request.folder, identity=_identity(job, weights)) if weights else job
+    if weights is None:
+        return job
+    made = {"picked": picker.picked(recipe), "the start": start, STRATIFIED: stratifies(stored)}
+    return replace(job, folder=request.folder, identity=_identity(job, weights) | made)
 
 
-def _with_validation(sources: dict[str, Source], recipe: Recipe) -> dict[str, Source]:
+def stratifies(stored: Checkpoint | None) -> bool:
+    """Runs that began with a checkpoint of version 1 drew their folds at random."""
+    return stored is None or bool(stored.identity.get(STRATIFIED))
+
+
+def _with_validation(sources: dict[str, Source], recipe: Recipe, stratified: bool) -> dict[str, Source]:
     train = sources["train"]
     if "val" not in sources and recipe.val_fraction > 0 and isinstance(train, Split):
         if len(train) < 2:
             raise JitkitError(f"{train.source} has one sample, so none can be held out. Use --val-fraction 0.")
-        sources["train"], sources["val"] = train.hold_out(recipe.val_fraction, recipe.seed)
+        sources["train"], sources["val"] = train.hold_out(recipe.val_fraction, recipe.seed, stratified)
     if recipe.patience and "val" not in sources:
         raise JitkitError("--patience needs validation data. Give some, or for files a --val-fraction above 0.")
     return sources
 
 
-def _warn_about_start(model: nn.Module, binding: Binding, train: Source, progress: Progress) -> None:
-    judge = binding.task.judge(model, train)
+def _warn_about_start(model: nn.Module, binding: Binding, train: Source, recipe: Recipe, progress: Progress) -> None:
+    judge = None if recipe.new_head else binding.task.judge(model, train)
     if judge and (message := binding.preprocessor.explain_chance(model, train, judge)):
         progress.warn(message)
     for message in binding.task.warnings(model, train):
         progress.warn(message)
-
-
-def _batch_size(request: Request, train: Source) -> int:
-    recipe = request.recipe
-    if recipe.batch_size or recipe.lr is not None or request.own_optimizer or not isinstance(train, Split):
-        return recipe.batch_size or BATCH_SIZE
-    size = default_batch_size(len(train))
-    if size != BATCH_SIZE:
-        request.progress.chose("batch size", size, f"{BATCH_SIZE} would make too few steps of {len(train):,} samples")
-    return size
 
 
 def _identity(job: Job, weights: str) -> dict[str, Any]:
@@ -119,19 +133,3 @@ def _identity(job: Job, weights: str) -> dict[str, Any]:
     settings = {f"--{name.replace('_', '-')}": value for name, value in asdict(job.recipe).items() if name not in ways}
     choices = job.binding.preprocessor.choices() | job.binding.task.choices()
     return {"the model's weights": weights, **data, **choices, **settings}
-
-
-def _with_rate(job: Job, own_optimizer: bool) -> Recipe:
-    recipe = job.recipe
-    if recipe.lr is not None or own_optimizer:
-        return replace(recipe, schedule=recipe.schedule or "constant")
-    changing = {name for name, _, treatment in job.network.rows() if treatment in ("trained", "LoRA")}
-    weights = [parameter for name, parameter in job.network.model.named_parameters() if name in changing]
-    with evaluating(job.network.model), explaining_memory(recipe.batch_size):
-        some = islice(job.train.epoch(recipe.seed), min(math.ceil(128 / (recipe.batch_size or 32)), 8))
-        start = distributed.result_of(accumulate(job.network.plain, some, job.train.task), device_of(job.network))
-    rate, reason = default_rate(recipe, weights, recipe.epochs * job.steps_per_epoch, start)
-    job.progress.chose("learning rate", f"{rate:g}", reason)
-    if recipe.schedule is None:
-        job.progress.chose("schedule", "one-cycle", "up to that rate in a quarter of the run, then down to zero")
-    return replace(recipe, lr=rate, schedule=recipe.schedule or "one-cycle")

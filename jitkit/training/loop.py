@@ -12,7 +12,7 @@ from threading import Event
 import torch
 from torch import Tensor
 
-from jitkit.core.devices import device_of
+from jitkit.core.devices import device_of, seed_devices
 from jitkit.core.isolation import evaluating
 from jitkit.core.results import Epoch, Evaluation
 from jitkit.inference.evaluation import accumulate
@@ -24,6 +24,7 @@ from jitkit.training.history import DivergedError, History
 from jitkit.training.interrupts import deferred_interrupt
 from jitkit.training.job import Job
 from jitkit.training.optimizers import rate_factor
+from jitkit.training.selection import is_best
 from jitkit.training.step import Stepper
 
 Callback = Callable[[Epoch], object]
@@ -41,6 +42,7 @@ class Loop:
         self._position = Position()
         self._best = _copied(self._network.state())
         self._initial: Evaluation | None = None
+        self._kept: Evaluation | None = None
         self._saved_at = time.monotonic()
         self._choices = {
             "fast paths": list(paths.choices),
@@ -78,7 +80,7 @@ class Loop:
         unseen = torch.zeros(2, device=self._device)
         self._job.progress.step(number, position.step, steps)
         for batches in self._steps(number):
-            self._seed(_mixed(self._recipe.seed, number, position.step, self._shard.rank))
+            seed_devices(_mixed(self._recipe.seed, number, position.step, self._shard.rank), self._device)
             factor = rate_factor(self._recipe, (number - 1) * steps + position.step, steps)
             loss, weight = self._stepper(batches, factor)
             unseen[0] += loss
@@ -114,8 +116,8 @@ class Loop:
         rate = self._stepper.rate * rate_factor(self._recipe, number * steps - 1, steps)
         epoch = Epoch.of(number, position.loss_sum / (position.weight_sum or 1), result, seconds, rate)
         best = position.best_epoch
-        if not best or epoch.beats(position.epochs[best - 1], self._job.train.task.monitor):
-            best = number
+        if is_best([*position.epochs, epoch], best, self._initial, self._job.train.task.monitor):
+            best, self._kept = number, result
             _put(self._network.state(), self._best)
         done = number == self._recipe.epochs or number - best >= (self._recipe.patience or math.inf)
         self._position = Position([*position.epochs, epoch], best_epoch=best, finished=done)
@@ -131,12 +133,6 @@ class Loop:
             return None
         with evaluating(self._network.model):
             return distributed.result_of(accumulate(self._paths.val, val.epoch(), val.task), self._device)
-
-    def _seed(self, seed: int) -> None:
-        # torch.manual_seed also seeds every kind of device that is absent, which takes longer than a small step.
-        torch.default_generator.manual_seed(seed)
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).manual_seed(seed)
 
     def _anyone(self, flag: bool) -> bool:
         return bool(distributed.summed(torch.tensor(int(flag), device=self._device)))
@@ -179,7 +175,8 @@ class Loop:
         position = self._position
         early = position.finished and len(position.epochs) < self._recipe.epochs
         no_gradient = self._network.no_gradient
-        return History(tuple(position.epochs), position.best_epoch, self._initial, self._recipe, no_gradient, early)
+        run = tuple(position.epochs), position.best_epoch, self._initial, self._recipe
+        return History(*run, no_gradient, early, self._job.start, self._kept if position.best_epoch else self._initial)
 
 
 def _mixed(*numbers: int) -> int:

@@ -12,7 +12,8 @@ from jitkit_converters.errors import JitkitError
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
 SCHEDULES = ("constant", "step", "cosine", "one-cycle")
-AUGMENTATIONS = ("shift", "flip")
+AUGMENTATIONS = ("shift", "flip", "crop", "color", "rotate")
+POOLS = ("cls", "mean")
 BATCH_SIZE = 256
 PRECISIONS = ("fp32", "bf16", "fp16")
 _SPELLINGS = {
@@ -49,9 +50,11 @@ class Recipe:
 
     label_smoothing: float = 0.0
     class_weights: str | Sequence[float] | None = None
-    augment: Sequence[str] = ()
+    augment: Sequence[str] | None = None
 
     new_head: bool = False
+    add_classes: bool = False
+    pool: str | None = None
     head_only: bool = False
     freeze: Sequence[str] = ()
     freeze_batchnorm: bool = False
@@ -75,7 +78,10 @@ class Recipe:
         self._tidy()
         for name, choices in (("optimizer", OPTIMIZERS), ("schedule", (*SCHEDULES, None)), ("precision", PRECISIONS)):
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(filter(None, choices))}")
-        self._require("augment", set(self.augment) <= set(AUGMENTATIONS), " or ".join(AUGMENTATIONS) + ", or both")
+        self._require(
+            "augment", set(self.augment or ()) <= set(AUGMENTATIONS), f"none, or some of {', '.join(AUGMENTATIONS)}"
+        )
+        self._require("pool", self.pool in (*POOLS, None), " or ".join(POOLS))
         for name in ("epochs", "batch_size", "accumulate", "patience", "step_size", "lora"):
             value = getattr(self, name)
             self._require(name, value is None or (isinstance(value, int) and value >= 1), "a whole number from 1")
@@ -98,7 +104,8 @@ class Recipe:
         augment = self.augment.replace(" ", "").split(",") if isinstance(self.augment, str) else self.augment
         weights = self.class_weights
         tidy = {
-            "augment": tuple(dict.fromkeys(name for name in augment or () if name not in ("", "none"))),
+            "augment": None if augment is None else tuple(dict.fromkeys(n for n in augment if n not in ("", "none"))),
+            "new_head": bool(self.new_head or self.add_classes or self.pool),
             "freeze": (self.freeze,) if isinstance(self.freeze, str) else tuple(self.freeze or ()),
             "class_weights": weights if weights is None or isinstance(weights, str) else tuple(map(float, weights)),
             "optimizer": self.optimizer.lower(),

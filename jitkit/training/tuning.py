@@ -23,12 +23,17 @@ from jitkit.saving import Saved, check_conversion, check_target, save
 from jitkit.training import distributed
 from jitkit.training.fit import check_same_run, run, stored_run
 from jitkit.training.history import DivergedError, History
-from jitkit.training.job import Job, Request, prepare
+from jitkit.training.job import Job, Request, prepare, stratifies
 from jitkit.training.loop import Callback
 from jitkit.training.recipe import BATCH_SIZE
 from jitkit_converters.errors import JitkitError
+from jitkit.training.endings import ended_at_chance, kept_start
 
 _TEST_FRACTION = 0.1
+_ON_VALIDATION = (
+    "The data has no test split, so the result is that on the validation split (val), which also chose the epoch and "
+    "may flatter it."
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,9 @@ class Tuned:
     """The saved file, in its own runtime, on the test split."""
     diverged: str | None = None
     """Why the run stopped, if its loss stopped being finite."""
+    notes: tuple[str, ...] = ()
+    """What stayed a guess or went badly, the worst last."""
+    split: str = "test"
 
     def as_json(self) -> dict[str, Any]:
         after, history = self.after.result, self.history
@@ -52,8 +60,10 @@ class Tuned:
             "best_epoch": history.best_epoch,
             "epochs": [asdict(epoch) for epoch in history.epochs],
             "normalize": after.normalization,
-            **{name: getattr(history.recipe, name) for name in ("batch_size", "lr", "schedule")},
+            **{name: getattr(history.recipe, name) for name in ("batch_size", "lr", "body_lr", "schedule", "augment")},
             "no_gradient": history.no_gradient,
+            "start": history.start,
+            "notes": self.notes,
             "verified_by": self.saved.runtime,
             **({"ok": False, "error": self.diverged} if self.diverged else {}),
         }
@@ -66,7 +76,7 @@ def tune(
     first = distributed.this_shard().rank == 0
     distributed.from_first(lambda: check_target(model, output))
     stored = stored_run(request, resume)
-    job = prepare(model, _sources(data, request), request)
+    job = prepare(model, _sources(data, request, stratifies(stored)), request, stored)
     check_same_run(job, stored)
     distributed.from_first(lambda: check_conversion(model, output))
     before = _measure(Runtime(model, "torch", device_of(model)), job).result if first else None
@@ -75,21 +85,32 @@ def tune(
     try:
         history, diverged = run(job, stored, None, callback), None
     except DivergedError as error:
-        if not error.history.best_epoch:
+        if not error.history.epochs:
             raise
         history, diverged = error.history, str(error)
     if before is None:
         return None
     saved = _save_or_rescue(model, output, request.folder)
-    return Tuned(saved, history, before, _measure_saved(model, saved, job), diverged)
+    after, task = _measure_saved(model, saved, job), job.binding.task
+    on_val = _ON_VALIDATION if job.val is not None and _reports_on_validation(data, stratifies(stored)) else None
+    endings = (kept_start(history, task), ended_at_chance(history, task, after.result))
+    notes = tuple(filter(None, (on_val, *job.binding.preprocessor.guesses(), *endings)))
+    return Tuned(saved, history, before, after, diverged, notes, "validation" if on_val else "test")
 
 
-def _sources(data: Data, request: Request) -> dict[str, Source]:
-    if data.test is None and data.train is not None:
+def _reports_on_validation(data: Data, stratified: bool) -> bool:
+    """A run that began with a checkpoint of version 1 has held a test split out of its training data instead."""
+    return data.test is None and data.val is not None and stratified
+
+
+def _sources(data: Data, request: Request, stratified: bool) -> dict[str, Source]:
+    if _reports_on_validation(data, stratified):
+        data = replace(data, test=data.val)
+    elif data.test is None and data.train is not None:
         if len(data.train) < 3:
             raise JitkitError(f"{data.train.source} has only {len(data.train)} sample(s): too few for a test split.")
         # Another seed than the validation fold's, so that the two draws are unrelated.
-        train, test = data.train.hold_out(_TEST_FRACTION, request.recipe.seed + 1)
+        train, test = data.train.hold_out(_TEST_FRACTION, request.recipe.seed + 1, stratified)
         request.progress.chose("test split", f"{len(test):,} samples held out of training", "the data has none")
         data = replace(data, train=train, test=test)
     return sources_of(data if request.recipe.val_fraction else replace(data, val=None), BATCH_SIZE)

@@ -22,7 +22,9 @@ from jitkit.tasks.classification.metrics import ClassCounts, two_sided
 from jitkit.tasks.classification.sections import class_sections
 from jitkit.tasks.protocol import Context, Illustrate
 from jitkit.tasks.scores import ScoreTask, has_class_labels, objective_of
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
+
+_SKEW = 5
 
 
 class Classification(ScoreTask):
@@ -55,7 +57,7 @@ class Classification(ScoreTask):
         return [Prediction("", top[0].label, top[0].name, top[0].score, top) for top in tops]
 
     def judge(self, model: nn.Module, source: Source) -> Judge | None:
-        if not isinstance(source, Split) or source.labels.dim() > 1:
+        if not isinstance(source, Split) or source.labels.dim() > 1 or self.output.rank != 2:
             return None
         labels = renumbered(source, self.classes, self.named_by).labels
         if labels.min() < 0 or labels.max() >= max(self.output.num_classes, 2):
@@ -68,12 +70,50 @@ class Classification(ScoreTask):
 
         return trial
 
+    def headroom(self, result: Evaluation) -> float:
+        several = self.objective.name == "bce" and self.output.num_classes > 1
+        right = result.metrics.get("macro_f1" if several else "accuracy", math.nan)
+        # No sample of this size shows that a model is never wrong.
+        return 1 - right * result.samples / (result.samples + 1) if right >= 0 else super().headroom(result)
+
+    def at_chance(self, result: Evaluation) -> bool:
+        several = self.objective.name == "bce" and self.output.num_classes > 1
+        count = 2 if several else sum(item.samples > 0 for item in result.classes)
+        if count < 2:
+            return False
+        chance, noise = 1 / count, math.sqrt((count - 1) / result.samples) / count
+        margin = max(min(0.1 * (1 - chance), chance), min(2 * noise, 0.2))
+        return result.metrics["balanced_accuracy"] <= chance + margin
+
+    def is_skewed(self, train: Source) -> bool:
+        counts = self._counts(train)
+        return counts is not None and bool(counts.max() >= _SKEW * counts.min())
+
+    def absent_classes(self, train: Source) -> list[int]:
+        counts = self._counts(train)
+        return [] if counts is None else (counts == 0).nonzero()[:, 0].tolist()
+
     def warnings(self, model: nn.Module, train: Source) -> Iterator[str]:
-        if train.classes and len(train.classes) < self.output.num_classes:
+        if (counts := self._counts(train)) is None:
+            return
+        if absent := self.absent_classes(train):
             yield (
-                f"The data has {len(train.classes)} classes and {name_of(model)} has {self.output.num_classes} "
-                "outputs. --new-head would resize its last layer."
+                f"The training data has {len(counts) - len(absent)} of the {len(counts)} classes of {name_of(model)}, "
+                f"so it may forget {listed([self.name_of(label) for label in absent])}. Add samples of those to keep "
+                "them, or use --new-head alone for a model of the data's classes."
             )
+        most, least = int(counts.argmax()), int(counts.where(counts > 0, counts.max()).argmin())
+        if counts[most] >= _SKEW * counts[least] and self.objective.class_weights is None:
+            yield (
+                f"The classes are skewed: {self.name_of(most)} has {int(counts[most]):,} training samples and "
+                f"{self.name_of(least)} has {int(counts[least]):,}. Accuracy hides the rare ones, so read the balanced "
+                "accuracy too; --class-weights balanced makes them count alike."
+            )
+
+    def _counts(self, train: Source) -> Tensor | None:
+        if not isinstance(train, Split) or train.labels.dim() > 1 or train.labels.is_floating_point():
+            return None
+        return train.labels.bincount(minlength=max(self.output.num_classes, 2))
 
     def sections(self, result: Evaluation, before: Evaluation | None, illustrate: Illustrate | None) -> list[Section]:
         return list(class_sections(result, before, illustrate))

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jitkit.core.results import Metric, Prediction, Score
+from jitkit.core.results import Evaluation, Metric, Prediction, Score
 from jitkit.tasks.objectives import as_values
 from jitkit.tasks.protocol import Batch, Context, MetricAccumulator, widened
 from jitkit.tasks.scores import ScoreTask, objective_of
+import math
 
 _DISTANCES = (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss)
 
@@ -49,6 +50,13 @@ class Regression(ScoreTask):
 
     def head_size(self, context: Context) -> int:
         return 1 if context.sources[0].labels.dim() == 1 else super().head_size(context)
+
+    def headroom(self, result: Evaluation) -> float:
+        explained = result.metrics.get("r2", math.nan)
+        return super().headroom(result) if math.isnan(explained) else min(1 - explained, 1.0) / 2
+
+    def at_chance(self, result: Evaluation) -> bool:
+        return result.metrics.get("r2", 1.0) < 0.02
 
     def metric(self) -> MetricAccumulator:
         return _Errors(self)

@@ -1,0 +1,185 @@
+"""What jitkit picks where the user gives no rate. docs/fine-tuning.md has the rules and what they rest on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jitkit.adapt.usage import batch_norms
+from jitkit.core.devices import explaining_memory
+from jitkit.core.isolation import evaluating
+from jitkit.core.progress import Progress
+from jitkit.core.results import Evaluation
+from jitkit.data.sources import Source
+from jitkit.data.split import Split
+from jitkit.inference.evaluation import accumulate
+from jitkit.tasks.batches import Batches
+from jitkit.tasks.binding import Binding
+from jitkit.tasks.protocol import sample_count
+from jitkit.training import distributed
+from jitkit.training.checkpoint import Checkpoint
+from jitkit.training.history import Start
+from jitkit.training.network import Network
+from jitkit.training.rate import is_untrained, measured_rates
+from jitkit.training.recipe import BATCH_SIZE, Recipe
+from jitkit.training.solving import solve_head
+
+_PICKED = ("lr", "body_lr", "schedule", "batch_size", "augment", "freeze_batchnorm")
+_SMALLEST_BATCH = 16
+_ACTIVATION_BYTES = 2 << 30
+_TRIAL_BATCH = 32
+_TRIAL_SAMPLES = 256
+
+
+@dataclass
+class Picker:
+    model: nn.Module
+    binding: Binding
+    """With the training loss, and without augmentation."""
+    train: Source
+    asked: Recipe
+    own_optimizer: bool
+    stored: Checkpoint | None
+    progress: Progress
+    _start: Start = field(default="model", init=False)
+    _held_out: Evaluation | None = field(default=None, init=False)
+
+    @property
+    def automatic(self) -> bool:
+        return self.asked.lr is None and not self.own_optimizer
+
+    def before_the_rate(self) -> tuple[Recipe, Start]:
+        """Solves a new head, in place, and settles all else that the rate depends on."""
+        recipe = self.asked
+        self._start = "random head" if recipe.new_head else "model"
+        solves = self.stored.identity.get("the start") == "solved head" if self.stored else self.automatic
+        if recipe.new_head and solves and (recipe.head_only or not is_untrained(self.model)):
+            self._solve()
+        if pinned := self._pinned():
+            recipe = replace(recipe, **pinned)
+        else:
+            recipe = replace(recipe, batch_size=recipe.batch_size or self._batch_size())
+            if self.automatic:
+                recipe = replace(recipe, augment=self._augmentations(), freeze_batchnorm=self._holds_batchnorm())
+        return replace(recipe, augment=recipe.augment or ()), self._start
+
+    def with_rate(self, recipe: Recipe, network: Network) -> Recipe:
+        if recipe.lr is not None or self.own_optimizer:
+            return replace(recipe, schedule=recipe.schedule or "constant")
+        task, hints = self.binding.task, self.binding.task.hints
+        if hints.rates and recipe.optimizer.startswith("adam") and not is_untrained(self.model):
+            lr, body_lr = hints.rates if recipe.new_head else (hints.rates[1], None)
+            reason = "the usual one for this task"
+        else:
+            samples = len(self.train) if isinstance(self.train, Split) else 0
+            headroom = task.headroom(self._before)
+            with explaining_memory(recipe.batch_size):
+                lr, body_lr, reason = measured_rates(network, self._trial, recipe, headroom, samples, self._start)
+        self.progress.chose("learning rate", f"{lr:g}", reason)
+        if recipe.body_lr is None and body_lr is not None and not recipe.head_only:
+            self.progress.chose("body's rate", f"{body_lr:g}", "lower than that of a head that starts at random")
+            recipe = replace(recipe, body_lr=body_lr)
+        if recipe.schedule is None:
+            self.progress.chose("schedule", "one-cycle", "up to that rate in a quarter of the run, then down to zero")
+        return replace(recipe, lr=lr, schedule=recipe.schedule or "one-cycle")
+
+    def picked(self, recipe: Recipe) -> list[str]:
+        return [name for name in _PICKED if getattr(recipe, name) != getattr(self.asked, name)]
+
+    def _pinned(self) -> dict[str, Any]:
+        """What was picked for the run that is resumed. Version 1 of the checkpoint does not list that."""
+        if self.stored is None or not self.automatic:
+            return {}
+        identity = self.stored.identity
+        names = [name for name in identity.get("picked", _PICKED) if name in _PICKED]
+        left_open = [name for name in names if getattr(self.asked, name) is getattr(Recipe, name)]
+        return {name: identity.get(f"--{name.replace('_', '-')}") for name in left_open}
+
+    @cached_property
+    def _trial(self) -> Batches:
+        """The same in every process."""
+        size = min(self.asked.batch_size or self._fitting_size, self._usual_size, _TRIAL_BATCH)
+        return self.binding.batches(self.train, self.model, size)
+
+    @cached_property
+    def _before(self) -> Evaluation:
+        """How the start does on training samples that it has not been fitted to."""
+        if self._held_out is not None:
+            return self._held_out
+        task, trial = self.binding.task, self._trial
+        count = min(_TRIAL_SAMPLES // (trial.size or _TRIAL_BATCH), max(len(trial) // 2, 2), 8)
+        with evaluating(self.model), explaining_memory(trial.size):
+            some = islice(trial.epoch(self.asked.seed), count)
+            return accumulate(lambda *inputs: task.forward(self.model, *inputs), some, task).result()
+
+    def _solve(self) -> None:
+        absent = self.binding.task.absent_classes(self.train) if self.asked.add_classes else []
+        with explaining_memory(self._trial.size):
+            self._held_out = solve_head(self.model, self._trial, absent, self.asked.seed)
+        if self._held_out is not None:
+            distributed.take_from_first(self.model.parameters())
+            self._start = "solved head"
+            self.progress.chose("start", "a solved head", f"cross-validated: {self._held_out.headline()}")
+
+    @property
+    def _usual_size(self) -> int:
+        """No rate makes up for a run of a few steps, so small data gets small batches."""
+        size = self.binding.task.hints.batch_size or BATCH_SIZE
+        while isinstance(self.train, Split) and size > _SMALLEST_BATCH and len(self.train) < 32 * size:
+            size //= 2
+        return size
+
+    @cached_property
+    def _fitting_size(self) -> int:
+        """The largest power of two whose activations stay within a fixed budget, so on any machine the same."""
+        if not isinstance(self.train, Split):
+            return BATCH_SIZE
+        probe, saved = self.binding.batches(self.train, self.model, 1).probe(), dict[int, int]()
+
+        def note(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with evaluating(self.model), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            self.binding.task.forward(self.model, *probe)
+        weights = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
+        needed = sum(size for address, size in saved.items() if address not in weights) / sample_count(probe)
+        return 1 << max(int(_ACTIVATION_BYTES / max(needed, 1)).bit_length() - 1, 1)
+
+    def _batch_size(self) -> int | None:
+        if not isinstance(self.train, Split):
+            return None
+        if not self.automatic and not self.binding.task.hints.batch_size:
+            return BATCH_SIZE
+        size = min(self._usual_size, self._fitting_size)
+        if size < self._usual_size:
+            self.progress.chose("batch size", size, f"more would take over {_ACTIVATION_BYTES >> 30} GB in a step")
+        elif size != BATCH_SIZE:
+            self.progress.chose(
+                "batch size", size, f"{BATCH_SIZE} would make too few steps of {len(self.train):,} samples"
+            )
+        return size
+
+    def _augmentations(self) -> tuple[str, ...]:
+        if self.asked.augment is not None or self.asked.head_only:
+            return tuple(self.asked.augment or ())
+        usual, hinted = self.binding.preprocessor.usual_augmentations(self.train), self.binding.task.hints.augment
+        names = usual if hinted is None or not usual else hinted
+        if names:
+            self.progress.chose("augmentation", ",".join(names), "the images are photos; --augment none turns it off")
+        return names
+
+    def _holds_batchnorm(self) -> bool:
+        """Statistics from a few classes would spoil a good model for the others, and validation would not show it."""
+        task = self.binding.task
+        if self.asked.freeze_batchnorm or not task.is_skewed(self.train):
+            return self.asked.freeze_batchnorm
+        holds = task.headroom(self._before) < 0.25 and bool(batch_norms(self.model, self._trial.probe()))
+        if holds:
+            self.progress.chose("BatchNorm", "frozen", "the model starts well, and the classes are skewed")
+        return holds
