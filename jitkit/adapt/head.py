@@ -90,7 +90,12 @@ def is_affine(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec, hea
 
 
 def replace_head(
-    model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec, width: int, seed: int, kept: Mapping[int, int]
+    model: nn.Module,
+    inputs: tuple[Any, ...],
+    output: OutputSpec,
+    width: int,
+    seed: int,
+    kept: Mapping[int, int] | None = None,
 ) -> None:
     """Give `model` a last layer with `width` outputs, in place. The rows in `kept` are old ones; the rest are fresh."""
     head = required_head(model, inputs, output)
@@ -100,7 +105,9 @@ def replace_head(
         if any(names.get(id(tensor)) in head.axes for tensor in layer):
             axes |= {names[id(tensor)]: 0 for tensor in layer if id(tensor) in names}
     generator = torch.Generator().manual_seed(seed)
-    fresh = {name: fresh_rows(tensors[name].detach(), axis, width, generator, kept) for name, axis in axes.items()}
+    fresh = {
+        name: fresh_rows(tensors[name].detach(), axis, width, generator, kept or {}) for name, axis in axes.items()
+    }
     state = find_state(model)
     if state is None:
         for name, tensor in fresh.items():

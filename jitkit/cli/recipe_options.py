@@ -8,6 +8,8 @@ from jitkit.cli import options
 from jitkit.training.recipe import AUGMENTATIONS, BATCH_SIZE, OPTIMIZERS, POOLS, PRECISIONS, SCHEDULES, Recipe
 from jitkit_converters.errors import JitkitError
 
+_GLOBS: dict[str, Any] = {"multiple": True, "metavar": "GLOB"}
+
 
 def _flag(name: str, kind: Any, text: str, *aliases: str, **more: Any) -> Any:
     default = getattr(Recipe, name.removeprefix("--").replace("-", "_"))
@@ -58,11 +60,11 @@ recipe_options = options.together(
     _flag("--add-classes", bool, "A new head for the model's classes and the data's together."),
     _flag("--pool", str, "Attach a new head to the first token, or to the mean of all.", **_one_of(POOLS)),
     _flag("--head-only", bool, "Train the last layer alone."),
-    click.option(
-        "--freeze", multiple=True, metavar="GLOB", help="Leave the tensors with such names alone. Repeatable."
-    ),
+    _flag("--freeze", str, "Leave the tensors with such names alone. Repeatable.", **_GLOBS),
+    _flag("--unfreeze", str, "Train these, though jitkit or a wider --freeze holds them fixed. Repeatable.", **_GLOBS),
     _flag("--freeze-batchnorm", bool, "Leave BatchNorm's weights and statistics alone."),
     _flag("--lora", int, "Train low-rank updates of dense and convolution weights.", metavar="RANK"),
+    _flag("--lora-target", str, "Give only these layers such updates. Repeatable.", **_GLOBS),
     _flag("--precision", str, "Mixed precision, for a GPU.", **_one_of(PRECISIONS)),
     _flag("--compile", bool, "Use torch.compile, with CUDA graphs on a GPU."),
     click.option("--fast/--no-fast", default=True, help="--no-fast runs the model and the optimizer plainly."),

@@ -58,8 +58,8 @@ def train(
 ) -> dict[str, Any]:
     from jitkit.core.atomic import check_writable
     from jitkit.core.state import metadata_of
-    from jitkit.modalities.image.statements import recorded_reading
     from jitkit.data.reading import load_data
+    from jitkit.modalities.image.statements import recorded_reading
     from jitkit.modalities.options import Options
     from jitkit.model import findings_of, load
     from jitkit.reports.curves import logged_to

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,7 +17,6 @@ from jitkit.inference.evaluation import Measured
 from jitkit.reports.chart import charts_of
 from jitkit.training.history import History
 from jitkit.training.recipe import Recipe
-from collections.abc import Sequence
 
 _PICTURE_SIDE = 128
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,6 +15,7 @@ from torch.optim import Optimizer
 
 from jitkit.adapt.usage import requiring_grad
 from jitkit.core.devices import device_of, explaining_memory
+from jitkit.core.isolation import state_kept
 from jitkit.core.progress import Progress, Silent
 from jitkit.data.loader import Loader
 from jitkit.data.sources import DataLike, Source, sources_of
@@ -23,6 +23,7 @@ from jitkit.modalities.options import Loss, Options
 from jitkit.training import distributed
 from jitkit.training.acceleration import accelerate
 from jitkit.training.checkpoint import Checkpoint, differences, prepare_folder, read_checkpoint
+from jitkit.training.endings import ended_at_chance, kept_start
 from jitkit.training.history import History
 from jitkit.training.job import Job, Request, prepare
 from jitkit.training.loop import Callback, Loop
@@ -30,8 +31,6 @@ from jitkit.training.optimizers import OptimizerLike, make_optimizer
 from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit.training.step import Stepper
 from jitkit_converters.errors import JitkitError
-from jitkit.core.isolation import state_kept
-from jitkit.training.endings import ended_at_chance, kept_start
 
 
 def fit(

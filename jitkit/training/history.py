@@ -30,7 +30,9 @@ class History:
 
     @property
     def best(self) -> Epoch | None:
-        return self.epochs[self.best_epoch - 1] if self.best_epoch else self.initial and Epoch.at_start(self.initial)
+        if self.best_epoch:
+            return self.epochs[self.best_epoch - 1]
+        return Epoch.at_start(self.initial) if self.initial else None
 
     @property
     def metrics(self) -> dict[str, float]:

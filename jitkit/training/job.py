@@ -3,38 +3,29 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from jitkit.adapt.head import NewHead
-from jitkit.core.devices import device_of, explaining_memory
-from jitkit.core.isolation import evaluating
+from jitkit.core.isolation import state_kept
 from jitkit.core.progress import Progress
-from jitkit.core.state import find_state
+from jitkit.core.state import remember_inputs, set_metadata
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
-from jitkit.inference.evaluation import accumulate
 from jitkit.modalities.options import Options
 from jitkit.tasks.batches import Batches
 from jitkit.tasks.binding import Binding, bind
 from jitkit.training import distributed
-from jitkit.training.checkpoint import digest
+from jitkit.training.checkpoint import Checkpoint, digest
+from jitkit.training.defaults import Picker
 from jitkit.training.history import Start
 from jitkit.training.network import Network
-from jitkit.training.optimizers import default_batch_size, default_rate
 from jitkit.training.recipe import BATCH_SIZE, Recipe
-from jitkit.training.solving import solve_head
 from jitkit_converters.errors import JitkitError
-from jitkit.training.defaults import Picker
-from jitkit.training.checkpoint import Checkpoint
-from jitkit.core.isolation import state_kept
-from jitkit.core.state import remember_inputs, set_metadata
 
 STRATIFIED = "stratified folds"
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from jitkit.adapt.freezing import frozen_buffers, matching
-from jitkit.adapt.lora import LowRank, layer_weights
+from jitkit.adapt.freezing import frozen_buffers, matching, unfrozen
+from jitkit.adapt.lora import LowRank, layer_weights, targeted
 from jitkit.adapt.usage import batch_norms, requiring_grad
 from jitkit.core.autograd import reached_leaves
 from jitkit.core.intercept import StoredStatistics
@@ -41,14 +41,17 @@ class Network(nn.Module):
             frozen += [tensor for layer in layers for tensor in layer]
         if recipe.head_only or recipe.body_lr == 0:
             frozen += [p for name, p in named.items() if name not in self.head] + list(model.buffers())
+        freed = unfrozen(model, recipe.unfreeze, recipe.freeze)
+        frozen = [tensor for tensor in frozen if id(tensor) not in freed]
         frozen_ids = set(map(id, frozen))
-        free = [name for name, p in named.items() if p.requires_grad and id(p) not in frozen_ids]
+        free = [name for name, p in named.items() if id(p) in freed or (p.requires_grad and id(p) not in frozen_ids)]
         self.low_rank: LowRank | None = None
         if recipe.lora:
-            whole = [name for name in free if name in self.head and recipe.new_head]
+            whole = [name for name in free if (name in self.head and recipe.new_head) or id(named[name]) in freed]
             weights = layer_weights(model, probe, [name for name in free if name not in whole])
             if not weights:
                 raise JitkitError(f"--lora found no dense or convolution weight to adapt in {name_of(model)}.")
+            weights = targeted(model, weights, recipe.lora_target)
             self.low_rank, free = LowRank(model, weights, recipe.lora, recipe.seed), whole
             frozen += model.buffers()
         self.trained = {name: named[name] for name in free}

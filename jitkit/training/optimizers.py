@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from jitkit.core.results import Evaluation
-from jitkit.training.recipe import BATCH_SIZE, Recipe
+from jitkit.training.recipe import Recipe
 
 OptimizerLike = str | Optimizer | Callable[[list[Tensor]], Optimizer]
 
@@ -20,7 +19,7 @@ def make_optimizer(recipe: Recipe, groups: Sequence[tuple[list[Tensor], float]])
     """Each group is a list of parameters and their rate."""
     parameters = [parameter for members, _ in groups for parameter in members]
     options: dict[str, Any] = {} if recipe.weight_decay is None else {"weight_decay": recipe.weight_decay}
-    if recipe.optimizer != "rmsprop" and recipe.fast and all(map(_is_dense, parameters)):
+    if recipe.optimizer != "rmsprop" and recipe.fast and all(map(_can_fuse, parameters)):
         options["fused"] = True
     if recipe.optimizer == "sgd":
         options["momentum"] = 0.9
@@ -39,8 +38,9 @@ def make_optimizer(recipe: Recipe, groups: Sequence[tuple[list[Tensor], float]])
     return optimizer
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+def _can_fuse(tensor: Tensor) -> bool:
+    is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+    return is_dense and not tensor.is_complex()
 
 
 def rate_factor(recipe: Recipe, step: int, steps_per_epoch: int) -> float:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from jitkit.adapt.usage import requiring_grad
+from jitkit.core.devices import device_of, seed_devices
 from jitkit.core.isolation import unchanged
 from jitkit.tasks.batches import Batches
 from jitkit.training.history import Start
@@ -19,7 +20,6 @@ from jitkit.training.network import Network
 from jitkit.training.recipe import Recipe
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torch_compat import tree_leaves
-from jitkit.core.devices import device_of, seed_devices
 
 _FOR_ALL_WRONG = 2.2
 """The share for a model that gets everything wrong. It falls in proportion as the model has more to lose."""

@@ -57,8 +57,10 @@ class Recipe:
     pool: str | None = None
     head_only: bool = False
     freeze: Sequence[str] = ()
+    unfreeze: Sequence[str] = ()
     freeze_batchnorm: bool = False
     lora: int | None = None
+    lora_target: Sequence[str] = ()
 
     precision: str = "fp32"
     compile: bool = False
@@ -79,7 +81,7 @@ class Recipe:
         for name, choices in (("optimizer", OPTIMIZERS), ("schedule", (*SCHEDULES, None)), ("precision", PRECISIONS)):
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(filter(None, choices))}")
         self._require(
-            "augment", set(self.augment or ()) <= set(AUGMENTATIONS), f"none, or some of {', '.join(AUGMENTATIONS)}"
+            "augment", set(self.augment or ()) <= set(AUGMENTATIONS), f"none, or of {', '.join(AUGMENTATIONS)}"
         )
         self._require("pool", self.pool in (*POOLS, None), " or ".join(POOLS))
         for name in ("epochs", "batch_size", "accumulate", "patience", "step_size", "lora"):
@@ -97,6 +99,8 @@ class Recipe:
         self._require("class_weights", sound, '"balanced", or a number above 0 for each class')
         if self.head_only and (self.lora or self.body_lr):
             raise JitkitError("--head-only freezes the body, so it cannot go with --lora or --body-lr.")
+        if self.lora_target and not self.lora:
+            raise JitkitError("--lora-target goes with --lora RANK.")
         if self.step_size and self.schedule != "step":
             raise JitkitError("--step-size goes with --schedule step.")
 
@@ -106,7 +110,7 @@ class Recipe:
         tidy = {
             "augment": None if augment is None else tuple(dict.fromkeys(n for n in augment if n not in ("", "none"))),
             "new_head": bool(self.new_head or self.add_classes or self.pool),
-            "freeze": (self.freeze,) if isinstance(self.freeze, str) else tuple(self.freeze or ()),
+            **{name: _globs(getattr(self, name)) for name in ("freeze", "unfreeze", "lora_target")},
             "class_weights": weights if weights is None or isinstance(weights, str) else tuple(map(float, weights)),
             "optimizer": self.optimizer.lower(),
             "schedule": _SPELLINGS.get(self.schedule or "", self.schedule),
@@ -118,3 +122,7 @@ class Recipe:
     def _require(self, name: str, sound: bool, what: str) -> None:
         if not sound:
             raise JitkitError(f"--{name.replace('_', '-')} must be {what}, not {getattr(self, name)!r}.")
+
+
+def _globs(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())

@@ -13,12 +13,12 @@ from torch.overrides import TorchFunctionMode
 from jitkit.adapt.head import find_head
 from jitkit.core.intercept import call_name
 from jitkit.core.isolation import evaluating
+from jitkit.core.results import Evaluation
 from jitkit.core.state import find_state
 from jitkit.tasks.batches import Batches
 from jitkit.tasks.protocol import Batch
 from jitkit.tasks.scores import ScoreTask
 from jitkit_converters.torch_compat import tree_leaves, tree_map_only
-from jitkit.core.results import Evaluation
 
 _LAYERS = {"linear", "addmm", "mm", "matmul", "convolution", "conv1d", "conv2d", "conv3d"}
 _MOST_SAMPLES = 8192
@@ -84,16 +84,13 @@ def _collect(
         features = seen.features(len(logits), width)
         return None if features is None else (features, logits.float())
 
-    def one_by_one(inputs: tuple[Any, ...], count: int) -> list[tuple[Tensor, Tensor] | None]:
-        return [run(tree_map_only(Tensor, lambda x, i=i: x[i : i + 1] if x.dim() else x, inputs)) for i in range(count)]
-
     parts, targets = [], list[Tensor]()
     for batch in batches:
         if not isinstance(batch.targets, Tensor):
             return None
         # No value can be carried out of a mapped call, and a single sample needs none.
         mapped = (state := find_state(model)) is not None and state.batch_method == "mapped"
-        parts += one_by_one(batch.inputs, len(batch.targets)) if mapped else [run(batch.inputs)]
+        parts += [run(_row(batch.inputs, i)) for i in range(len(batch.targets))] if mapped else [run(batch.inputs)]
         targets.append(batch.targets)
         if parts[-1] is None or sum(map(len, targets)) >= wanted:
             break
@@ -101,6 +98,10 @@ def _collect(
         return None
     features, logits = (torch.cat(column) for column in zip(*parts, strict=True))
     return _Samples(features, logits, torch.cat(targets)) if features.isfinite().all() else None
+
+
+def _row(inputs: tuple[Any, ...], index: int) -> tuple[Any, ...]:
+    return tuple(tree_map_only(Tensor, lambda x: x[index : index + 1] if x.dim() else x, inputs))
 
 
 class _LayerInput(TorchFunctionMode):

@@ -67,7 +67,9 @@ class Stepper:
         if self._recipe.clip_value or self._recipe.clip_norm:
             self.scaler.unscale_(self.optimizer)
         if self._recipe.clip_value:
-            nn.utils.clip_grad_value_(self._parameters, self._recipe.clip_value)
+            for gradient in (parameter.grad for parameter in self._parameters if parameter.grad is not None):
+                parts = torch.view_as_real(gradient) if gradient.is_complex() else gradient
+                parts.clamp_(-self._recipe.clip_value, self._recipe.clip_value)
         if self._recipe.clip_norm:
             nn.utils.clip_grad_norm_(self._parameters, self._recipe.clip_norm)
 

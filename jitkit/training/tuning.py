@@ -21,13 +21,13 @@ from jitkit.inference.evaluation import Measured, measure_source
 from jitkit.inference.runtimes import Runtime, open_runtime
 from jitkit.saving import Saved, check_conversion, check_target, save
 from jitkit.training import distributed
+from jitkit.training.endings import ended_at_chance, kept_start
 from jitkit.training.fit import check_same_run, run, stored_run
 from jitkit.training.history import DivergedError, History
 from jitkit.training.job import Job, Request, prepare, stratifies
 from jitkit.training.loop import Callback
 from jitkit.training.recipe import BATCH_SIZE
 from jitkit_converters.errors import JitkitError
-from jitkit.training.endings import ended_at_chance, kept_start
 
 _TEST_FRACTION = 0.1
 _ON_VALIDATION = (

@@ -294,7 +294,7 @@ def test_running_out_of_memory_suggests_a_batch_size(tmp_path):
         ({"learning_rate": 1}, "Did you mean lr"),
         ({"epochs": 0}, "--epochs must be"),
         ({"lr": math.nan}, "--lr must be"),
-        ({"augment": "rotate"}, "--augment must be"),
+        ({"augment": "blur"}, "--augment must be"),
         ({"patience": 1, "val_fraction": 0}, "needs validation data"),
         ({"class_weights": [1, 2]}, "2 class weights"),
         ({"resume": True}, "needs the --checkpoint-dir"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,6 @@ from jitkit.core.results import Evaluation, Metric, Prediction, Score
 from jitkit.tasks.objectives import as_values
 from jitkit.tasks.protocol import Batch, Context, MetricAccumulator, widened
 from jitkit.tasks.scores import ScoreTask, objective_of
-import math
 
 _DISTANCES = (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss)
 
