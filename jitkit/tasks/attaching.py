@@ -28,12 +28,18 @@ _IMAGENET_CLASSES = 1000
 
 
 def is_backbone(context: Context) -> bool:
+    """Before a new head, also a model whose scores come from no layer that could be replaced."""
     model, output = context.model, context.output
-    head = find_head(model, context.probe, output) if output.rank == 2 else None
-    if head is None:
+    if output.rank != 2:
         return True
     named = context.saved.classes or (context.new_head and context.new_head.old_classes)
-    if named or output.final_activation or not _FEWEST_FEATURES <= head.width != _IMAGENET_CLASSES:
+    like_scores = bool(named or output.kind != "logits" or output.final_activation)
+    like_scores = like_scores or not _FEWEST_FEATURES <= output.num_classes != _IMAGENET_CLASSES
+    if like_scores and not context.new_head:
+        return False
+    if (head := find_head(model, context.probe, output)) is None:
+        return True
+    if like_scores:
         return False
     weight = max((p for name, p in model.named_parameters() if name in head.axes), key=Tensor.numel)
     # SqueezeNet's scores come through a ReLU too, but from a 1 x 1 convolution that narrows.
@@ -115,11 +121,16 @@ def _extend(model: nn.Module, head: PooledHead) -> None:
 
     @functools.wraps(backbone.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        layer, outputs = getattr(self, name), backbone.forward(self, *args, **kwargs)
+        layer, outputs = self.get_submodule(path), backbone.forward(self, *args, **kwargs)
         inputs = inspect.signature(backbone.forward).bind(self, *args, **kwargs).args[1:] if kwargs else args
         return layer(layer.features(outputs, inputs).to(layer.weight.dtype))
 
+    path = name
     model.add_module(name, head)
+    if isinstance(model, nn.Sequential):  # It would call the head itself, without the pooling.
+        model.add_module(name, nn.Identity())
+        model.get_submodule(name).add_module("dense", head)
+        path = f"{name}.dense"
     model.__class__ = type(backbone.__name__, (backbone,), {"forward": forward, "__module__": backbone.__module__})
 
 

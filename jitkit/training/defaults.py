@@ -25,7 +25,7 @@ from jitkit.training import distributed
 from jitkit.training.checkpoint import Checkpoint
 from jitkit.training.history import Start
 from jitkit.training.network import Network
-from jitkit.training.rate import is_untrained, measured_rates
+from jitkit.training.rate import Outset, measured_rates
 from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit.training.solving import solve_head
 
@@ -46,6 +46,7 @@ class Picker:
     own_optimizer: bool
     stored: Checkpoint | None
     progress: Progress
+    untrained: bool
     _start: Start = field(default="model", init=False)
     _held_out: Evaluation | None = field(default=None, init=False)
 
@@ -58,7 +59,7 @@ class Picker:
         recipe = self.asked
         self._start = "random head" if recipe.new_head else "model"
         solves = self.stored.identity.get("the start") == "solved head" if self.stored else self.automatic
-        if recipe.new_head and solves and (recipe.head_only or not is_untrained(self.model)):
+        if recipe.new_head and solves:
             self._solve()
         if pinned := self._pinned():
             recipe = replace(recipe, **pinned)
@@ -72,14 +73,14 @@ class Picker:
         if recipe.lr is not None or self.own_optimizer:
             return replace(recipe, schedule=recipe.schedule or "constant")
         task, hints = self.binding.task, self.binding.task.hints
-        if hints.rates and recipe.optimizer.startswith("adam") and not is_untrained(self.model):
+        if hints.rates and recipe.optimizer.startswith("adam") and not self.untrained:
             lr, body_lr = hints.rates if recipe.new_head else (hints.rates[1], None)
             reason = "the usual one for this task"
         else:
             samples = len(self.train) if isinstance(self.train, Split) else 0
-            headroom = task.headroom(self._before)
+            start = Outset(task.headroom(self._before), samples, self.untrained, self._start)
             with explaining_memory(recipe.batch_size):
-                lr, body_lr, reason = measured_rates(network, self._trial, recipe, headroom, samples, self._start)
+                lr, body_lr, reason = measured_rates(network, self._trial, recipe, start)
         self.progress.chose("learning rate", f"{lr:g}", reason)
         if recipe.body_lr is None and body_lr is not None and not recipe.head_only:
             self.progress.chose("body's rate", f"{body_lr:g}", "lower than that of a head that starts at random")
@@ -113,13 +114,13 @@ class Picker:
             return self._held_out
         task, trial = self.binding.task, self._trial
         count = min(_TRIAL_SAMPLES // (trial.size or _TRIAL_BATCH), max(len(trial) // 2, 2), 8)
-        with evaluating(self.model), explaining_memory(trial.size):
+        with evaluating(self.model), explaining_memory(self.asked.batch_size or trial.size):
             some = islice(trial.epoch(self.asked.seed), count)
             return accumulate(lambda *inputs: task.forward(self.model, *inputs), some, task).result()
 
     def _solve(self) -> None:
         absent = self.binding.task.absent_classes(self.train) if self.asked.add_classes else []
-        with explaining_memory(self._trial.size):
+        with explaining_memory(self.asked.batch_size or self._trial.size):
             self._held_out = solve_head(self.model, self._trial, absent, self.asked.seed)
         if self._held_out is not None:
             distributed.take_from_first(self.model.parameters())

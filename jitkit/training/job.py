@@ -24,6 +24,7 @@ from jitkit.training.checkpoint import Checkpoint, digest
 from jitkit.training.defaults import Picker
 from jitkit.training.history import Start
 from jitkit.training.network import Network
+from jitkit.training.rate import is_untrained
 from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit_converters.errors import JitkitError
 
@@ -69,13 +70,14 @@ def prepare(model: nn.Module, given: Mapping[str, Source], request: Request, sto
     weights = digest(model.state_dict()) if request.folder else None
     options = request.options.resuming(stored.identity) if stored else request.options
     head = NewHead(recipe.seed, recipe.pool, recipe.add_classes) if recipe.new_head else None
+    untrained = recipe.lr is None and is_untrained(model)
     binding, aligned = bind(model, list(given.values()), options, progress, new_head=head)
     sources = _with_validation(dict(zip(given, aligned, strict=True)), recipe, stratifies(stored))
     task = binding.task.for_training(sources["train"], recipe.label_smoothing, recipe.class_weights)
     plain = replace(binding, task=task)
     _warn_about_start(model, plain, sources["train"], recipe, progress)
     with state_kept(model):
-        picker = Picker(model, plain, sources["train"], recipe, request.own_optimizer, stored, progress)
+        picker = Picker(model, plain, sources["train"], recipe, request.own_optimizer, stored, progress, untrained)
         recipe, start = distributed.agreed(picker.before_the_rate())
         size = recipe.batch_size or BATCH_SIZE
         augmenting = Binding(binding.preprocessor.augmented(recipe.augment or ()), task)

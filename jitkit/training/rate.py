@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -45,29 +46,37 @@ def is_untrained(model: nn.Module) -> bool:
     return bool(tensors) and sum(map(max, constant, uniform)) >= 0.5 * len(tensors) and not all(constant)
 
 
+@dataclass(frozen=True)
+class Outset:
+    headroom: float
+    """As `Task.headroom` gives it."""
+    samples: int
+    untrained: bool
+    start: Start
+
+
 def measured_rates(
-    network: Network, batches: Batches, recipe: Recipe, headroom: float, samples: int, start: Start
+    network: Network, batches: Batches, recipe: Recipe, outset: Outset
 ) -> tuple[float, float | None, str]:
-    """The peak rate, the body's where that differs, and the reason. `headroom` is as `Task.headroom` gives it."""
-    tensors = network.optimized()
-    probe = _Probe(network, batches, recipe)
-    deep = sum(p.dim() > 1 for p in network.model.parameters()) > _DEEP_LAYERS and not recipe.head_only
+    """The peak rate, the body's where that differs, and the reason."""
+    tensors, probe = network.optimized(), _Probe(network, batches, recipe)
     # Large batches have steadier gradients, and much data makes up for what a long step breaks.
     steady = min(max((recipe.batch_size or 32) * recipe.accumulate / 32, 0.5), 8) ** 0.25
-    share = (_FOR_ALL_WRONG * headroom + 0.15 * min(samples / 50_000, 1)) * steady
-    if is_untrained(network.model) and not recipe.head_only:
-        rate = probe.rate(tensors.values(), share, _LEAST_SPREAD)
-        return max(rate, _FROM_SCRATCH / _STEADY_STEP.get(recipe.optimizer, 1)), None, "for an untrained network"
-    if start == "random head" or recipe.body_lr is not None:
+    share = (_FOR_ALL_WRONG * outset.headroom + 0.15 * min(outset.samples / 50_000, 1)) * steady
+    if outset.untrained and not recipe.head_only:
+        rate = probe.rate(tensors.values(), _FOR_ALL_WRONG * steady, _LEAST_SPREAD)
+        least = _FROM_SCRATCH if outset.start != "solved head" else 0
+        return max(rate, least), None, "measured, for an untrained network"
+    if outset.start == "random head" or recipe.body_lr is not None:
         with suppress(JitkitError):
             network.head = network.head or batches.task.head(network.model, batches.probe())
-    head = _among(tensors, network.head) if start == "random head" or recipe.body_lr is not None else {}
-    if head:
-        rate = probe.rate(head.values(), share, _LEAST_SPREAD)
-        body = [tensor for name, tensor in tensors.items() if name not in head]
-        body_rate = probe.rate(body, _UNDER_A_RANDOM_HEAD * steady) if body and recipe.body_lr is None else rate
-        return rate, body_rate if body_rate < rate else None, "measured on the head"
-    share = min(share, _MOST_WHEN_DEEP * steady) if deep else share
+        if head := _among(tensors, network.head):
+            rate = probe.rate(head.values(), share, _LEAST_SPREAD)
+            body = [tensor for name, tensor in tensors.items() if name not in head]
+            body_rate = probe.rate(body, _UNDER_A_RANDOM_HEAD * steady) if body and recipe.body_lr is None else rate
+            return rate, body_rate if body_rate < rate else None, "measured on the head"
+    if sum(p.dim() > 1 for p in network.model.parameters()) > _DEEP_LAYERS and not recipe.head_only:
+        share = min(share, _MOST_WHEN_DEEP * steady)
     return probe.rate(tensors.values(), share), None, f"one step moves the outputs by {share:.2g} of their spread"
 
 

@@ -53,10 +53,10 @@ def test_real_files_get_a_new_head(shared, tmp_path, name):
     assert jitkit.load(tmp_path / name)(torch.rand(2, 1, 28, 28)).shape == (2, 4)
 
 
-def test_a_model_without_a_last_layer_is_refused():
+def test_a_model_without_a_last_layer_has_none_to_train_alone():
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 4), nn.LayerNorm(4))
     with pytest.raises(jitkit.JitkitError, match="Cannot find the last layer"):
-        jitkit.fit(model, bars_split(), new_head=True)
+        jitkit.fit(model, bars_split(), head_only=True)
 
 
 LAYER_4 = {"features.4.weight", "features.4.bias"}

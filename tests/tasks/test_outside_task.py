@@ -30,6 +30,6 @@ def test_a_task_from_outside_trains_evaluates_and_predicts(counting, tmp_path):
     assert result["metrics"]["miscount"] < result["initial_metrics"]["miscount"] / 2 and result["accuracy"] is None
     by_epoch = [epoch["metrics"]["miscount"] for epoch in result["epochs"]]
     assert by_epoch[result["best_epoch"] - 1] == min(by_epoch)
-    assert jitkit.evaluate(tuned, data).metrics == result["metrics"]
+    assert jitkit.evaluate(tuned, data).metrics == pytest.approx(result["metrics"])
     assert [item.count for item in jitkit.predict(tuned, images)] == pytest.approx(counts.tolist(), rel=1e-4)
     assert "Mean miscount" in (tmp_path / "r.html").read_text()

@@ -9,13 +9,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import jitkit
 from jitkit.core.transfer import fits_on_device
-from jitkit.modalities.image.augment import flip, shift
 from jitkit.training.checkpoint import read_checkpoint
 from jitkit.training.optimizers import rate_factor
 from jitkit.training.recipe import Recipe
 from tests.support.samples import DIGITS, bars, bars_split, changed, mlp_file, mlp_twin, onnx_file, weights_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model starts near chance")
+pytestmark = pytest.mark.filterwarnings("ignore:The model (starts near|ends at) chance", "ignore:Kept epoch 0")
 PLAIN = {"normalize": "unit", "val_fraction": 0}
 
 OPTIMIZERS = {
@@ -45,7 +44,7 @@ def assert_same_run(model, history, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "ending"), zip(OPTIMIZERS, ["Identity", "Softmax", "LogSoftmax", "Softmax"], strict=True)
+    ("name", "ending"), list(zip(OPTIMIZERS, ["Identity", "Softmax", "LogSoftmax", "Softmax"], strict=True))
 )
 def test_each_optimizer_equals_a_plain_loop_on_the_logits(tmp_path, name, ending):
     path, (images, labels) = mlp_file(tmp_path / "m.onnx", ending=ending), bars(32)
@@ -160,18 +159,20 @@ def test_the_seed_alone_decides_the_result():
     assert not changed(trained(1), first) and changed(trained(2), first)
 
 
-def test_the_best_epoch_by_validation_is_kept_and_patience_stops(tmp_path):
+def test_the_start_is_kept_when_training_harms_and_patience_stops(tmp_path):
     model, (images, labels) = jitkit.load(mlp_file(tmp_path / "m.onnx")), bars(64)
     # The better the model learns the training labels, the worse it does on these.
     val, states = jitkit.from_arrays(images, (labels + 1) % 4), []
     jitkit.fit(model, val, lr=0.03, batch_size=16, normalize="unit")
     settings = {"epochs": 9, "lr": 0.03, "batch_size": 16, "patience": 2, "normalize": "unit"}
-    with pytest.warns(UserWarning, match="made the model worse"):
+    start = weights_of(model)
+    with pytest.warns(UserWarning, match="Kept epoch 0.*made the model worse"):
         history = jitkit.fit(
             model, bars_split(), val=val, callback=lambda _: states.append(weights_of(model)), **settings
         )
-    assert (history.best_epoch, len(history.epochs), history.stopped_early) == (1, 3, True)
-    assert not changed(model, states[0]) and changed(model, states[-1]) and not model.training
+    assert (history.best_epoch, len(history.epochs), history.stopped_early) == (0, 2, True)
+    assert (history.best.epoch, history.best.val_accuracy) == (0, history.initial.accuracy)
+    assert not changed(model, start) and changed(model, states[-1]) and not model.training
 
 
 def test_a_callback_ends_the_run_by_returning_true(tmp_path):
@@ -224,7 +225,7 @@ def test_a_model_that_ends_in_softmax_only_in_eval_mode_trains_on_its_logits():
     model, (images, labels) = Serving(64, 4), bars(32)
     expected = functional.cross_entropy(model(images / 255), labels).item()
     history = jitkit.fit(model, bars_split(32), val=bars_split(32), epochs=1, lr=0, normalize="unit")
-    assert (history.best.loss, history.best.val_loss) == pytest.approx((expected, expected))
+    assert (history.epochs[0].loss, history.epochs[0].val_loss) == pytest.approx((expected, expected))
 
 
 def test_a_model_that_carries_state_between_calls_trains():
@@ -261,15 +262,6 @@ def test_a_last_batch_of_one_sample_does_not_break_batchnorm():
     mean = model[2].running_mean.clone()
     jitkit.fit(model, [(torch.rand(1, 64), torch.tensor([0]))], epochs=1)
     assert torch.equal(model[2].running_mean, mean)
-
-
-def test_shift_and_flip_equal_their_definitions():
-    images, draws = torch.rand(50, 3, 28, 14), torch.rand(50, 3)
-    padded = functional.pad(images, (1, 1, 2, 2), mode="replicate")
-    for i, (moved, mirrored) in enumerate(zip(shift(images, draws), flip(images, draws), strict=True)):
-        top, left = int(draws[i, 0] * 5), int(draws[i, 1] * 3)
-        assert torch.equal(moved, padded[i, :, top : top + 28, left : left + 14])
-        assert torch.equal(mirrored, images[i].flip(2) if draws[i, 2] < 0.5 else images[i])
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

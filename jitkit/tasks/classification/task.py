@@ -17,6 +17,7 @@ from jitkit.core.state import name_of
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
 from jitkit.modalities.protocol import Inputs, Judge, Trial
+from jitkit.tasks.attaching import is_backbone
 from jitkit.tasks.classes import renumbered
 from jitkit.tasks.classification.metrics import ClassCounts, two_sided
 from jitkit.tasks.classification.sections import class_sections
@@ -38,7 +39,13 @@ class Classification(ScoreTask):
     def infer(cls, context: Context) -> Self:
         if context.sources and not context.new_head and not cls.claims(context):
             raise JitkitError(f"The targets of {context.sources[0].source} are no classes. Use --task regression.")
-        return super().infer(context)
+        task = super().infer(context)
+        if not context.sources and context.options.task == "auto" and not context.saved.loss and is_backbone(context):
+            raise JitkitError(
+                f"{name_of(context.model)} ends in {task.output.num_classes} features, not in class scores. Give it a "
+                "head with train --new-head. --task regression prints the values; --task classification ranks them."
+            )
+        return task
 
     def config(self) -> dict[str, Any]:
         # Without a name, the record's loss tells the task.

@@ -53,7 +53,7 @@ class Regression(ScoreTask):
 
     def headroom(self, result: Evaluation) -> float:
         explained = result.metrics.get("r2", math.nan)
-        return super().headroom(result) if math.isnan(explained) else min(1 - explained, 1.0) / 2
+        return super().headroom(result) if math.isnan(explained) else 0.3 * math.sqrt(min(1 - explained, 1.0))
 
     def at_chance(self, result: Evaluation) -> bool:
         return result.metrics.get("r2", 1.0) < 0.02
