@@ -15,6 +15,9 @@ class Progress:
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=2)
 
+    def guessed(self, sentences: Sequence[str]) -> None:
+        """What a result rests on that could only be guessed. This comes when the result is ready."""
+
     def parameters(self, rows: Sequence[tuple[str, tuple[int, ...], str]]) -> None:
         """The name, shape and treatment ("trained", "frozen" and so on) of each parameter."""
 
