@@ -77,6 +77,12 @@ def text_of(value: object) -> str:
     return unicodedata.normalize("NFC", text).strip("\0").strip()
 
 
+def plain_spelling(name: str) -> str:
+    """Alike for Cat and cat. Single letters stay as they are: a and A are different classes in handwriting."""
+    plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+    return plain if len(plain) > 1 else name
+
+
 class _Labels:
     """The labels of all splits in one array, so that each decision holds for all of them."""
 
@@ -145,12 +151,10 @@ class _Labels:
         return labels, classes
 
     def refuse_respellings(self, labels: np.ndarray, classes: tuple[str, ...]) -> None:
-        """Single letters are exempt: a and A are different classes in handwriting."""
         commonest: dict[str, str] = {}
         for number in np.argsort(-np.bincount(labels), kind="stable"):
             name = classes[number]
-            plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
-            if len(plain) > 1 and not self.classes and (usual := commonest.setdefault(plain, name)) != name:
+            if not self.classes and (usual := commonest.setdefault(plain_spelling(name), name)) != name:
                 self.refuse(
                     labels == number,
                     f"differs from {usual!r:.60} only in spelling. Spell them alike, or pass --labels-as names to "

@@ -82,7 +82,10 @@ def read_sound_files(paths: Sequence[str], source: str, settings: DataSettings) 
             sample = [((channels, *size), 0) for channels, size in sample]
     kept = [index for index, path in enumerate(paths) if path not in damaged]
     if damaged:
-        _report([damaged[path] for path in paths if path in damaged], settings.skip_damaged and bool(kept))
+        problems = [damaged[path] for path in paths if path in damaged]
+        if not (settings.skip_damaged and kept):
+            raise DamagedFilesError(problems, settings)
+        _log.warning("\n".join([f"Left out {len(problems):,} damaged file(s):", *problems]))
     sound = [paths[index] for index in kept]
     if decoded is None:
         shape = _most_common([shape for shape, _ in sample], settings)
@@ -100,17 +103,12 @@ def _each(read: Callable[[str], T], paths: Sequence[str], damaged: dict[str, str
 
 
 class DamagedFilesError(JitkitError):
-    def __init__(self, problems: list[str]) -> None:
+    def __init__(self, problems: list[str], settings: DataSettings) -> None:
         self.problems = problems
         more = [f"... and {len(problems) - _MOST_NAMED:,} more."] if problems[_MOST_NAMED:] else []
         advice = f"To leave out {'it' if len(problems) == 1 else f'all {len(problems):,}'}, pass --skip-damaged."
+        advice = "Nothing would be left of a split without them." if settings.skip_damaged else advice
         super().__init__("\n".join([*problems[:_MOST_NAMED], *more, advice]))
-
-
-def _report(problems: list[str], skip: bool) -> None:
-    if not skip:
-        raise DamagedFilesError(problems)
-    _log.warning("\n".join([f"Left out {len(problems):,} damaged file(s):", *problems]))
 
 
 _Stored = tuple[tuple[int, ...], np.dtype, int]
@@ -181,12 +179,19 @@ class FileImages(Images):
         batch = torch.empty(len(indices), *shape)
         for position, index in enumerate(indices.tolist()):
             # A JPEG decodes several times faster at a fraction of its size; twice the target loses no detail.
-            pixels = (
-                self.decoded[index] if self.decoded else _decode(self.paths[index], self.settings, 2 * max(shape[1:]))
-            )
+            pixels = self.decoded[index] if self.decoded else self._decoded(index, 2 * max(shape[1:]))
             image = torch.tensor(pixels.swapaxes(1, 2) if self.settings.transpose else pixels)
             batch[position] = fitted(image[None], shape, self.paths[index])[0]
         return self.pixel_max - batch if self.settings.invert else batch
+
+    def _decoded(self, index: int, least_side: int) -> np.ndarray:
+        try:
+            return _decode(self.paths[index], self.settings, least_side)
+        except JitkitError as error:
+            damaged = {self.paths[index]: str(error)}
+            for _ in _each(functools.partial(_decode, settings=self.settings, least_side=8), self.paths, damaged):
+                pass
+            raise DamagedFilesError(list(damaged.values()), self.settings) from error
 
 
 def _decode(path: str, settings: DataSettings, least_side: int | None = None) -> np.ndarray:

@@ -19,6 +19,7 @@ from jitkit.data.arrays import arrays_in, read_pairs, read_unlabelled
 from jitkit.data.detection import ARRAY_KINDS, Kind, kind_of
 from jitkit.data.images import ArrayImages
 from jitkit.data.joined import JoinedImages
+from jitkit.data.labelled_files import label_tables, read_labelled_files
 from jitkit.data.labels import RawSplit, encode_labels, text_of
 from jitkit.data.naming import Entry, Name, one_dataset, parse_name
 from jitkit.data.pictures import is_image_file, read_image_files
@@ -49,7 +50,7 @@ def load_data(path: str | os.PathLike[str], **options: Any) -> Data:
     settings, path = DataSettings.of(options), _existing(path)
     if path.is_dir():
         if settings.labels is not None:
-            raise JitkitError(f"--labels goes with one file of images, but {path} is a folder. Pass that file.")
+            _existing(settings.labels)
         splits = _read_folder(path, settings)
     else:
         splits = encode_labels(_read_file(path, settings), settings)
@@ -172,6 +173,10 @@ def _read_folder(root: Path, settings: DataSettings) -> dict[str, Split]:
         for name in names
         if not folders.has_image_suffix(name)
     ]
+    if settings.labels is not None and not pictures:
+        raise JitkitError(f"--labels goes with one file of images, or a folder of image files, and {root} is neither.")
+    if listing := label_tables(root, tree, settings):
+        return read_labelled_files(root, tree, listing, settings)
     arrays = _arrays_of(files) if picture_folders < 2 or pictures <= _FEW_IMAGES else []
     tables = [file for file in files if _TABLE_FILE.search(file.path.name)]
     tables = tables or [file for file in files if _TEXT_FILE.search(file.path.name) and file.name.split]
@@ -182,9 +187,7 @@ def _read_folder(root: Path, settings: DataSettings) -> dict[str, Split]:
     elif tables and picture_folders < 2 and pictures <= _FEW_IMAGES:
         parts = _read_tables(tables, root, settings)
     elif pictures or any(is_image_file(file.source) for file in files):
-        parts = folders.read_folders(root, tree, settings)
-        if settings.labels_as == "auto":
-            settings = replace(settings, labels_as=folders.label_kind(parts))
+        return read_labelled_files(root, tree, [], settings)
     else:
         held = f"only {listed([file.path.name for file in files])}" if files else "no files"
         raise JitkitError(f"{root} holds no data: it has {held}. {READABLE} Unpack archives first.")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from jitkit.core.metadata import ModelMetadata
 from jitkit_converters.errors import JitkitError
 
 CHOICES = {"labels_as": ("auto", "numbers", "names", "values"), "channels": ("auto", "first", "last")}
@@ -53,12 +54,27 @@ class DataSettings:
         settings = cls(**options)
         return settings.following(settings.recorded)
 
+    @staticmethod
+    def taken_from(options: dict[str, Any]) -> dict[str, Any]:
+        """Removes the keywords of `load_data` from `options`."""
+        return {each.name: options.pop(each.name) for each in fields(DataSettings) if each.name in options}
+
     def following(self, recorded: Mapping[str, Any]) -> DataSettings:
         """The record's white is left to the readers, which take it only for pixels that are on its scale."""
         switches = {
             name: True for name in ("invert", "transpose") if recorded.get(name) and getattr(self, name) is None
         }
         return replace(self, recorded=recorded, **switches)  # type: ignore[arg-type]
+
+
+def recorded_reading(saved: ModelMetadata) -> dict[str, Any]:
+    """For `DataSettings.recorded`."""
+    settings = {name: value for name, value in (saved.input_settings or {}).items() if name in RECORDED}
+    try:
+        DataSettings(**settings)
+    except JitkitError as error:
+        raise JitkitError(f"jitkit's record in the model is damaged: {error}") from error
+    return settings
 
 
 def _is_image_shape(sizes: Any) -> bool:

@@ -12,8 +12,11 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from jitkit.data.images import ArrayImages
+from jitkit.data.joined import JoinedImages
 from jitkit.data.loader import Loader
 from jitkit.data.reading import from_arrays, load_data, load_images
+from jitkit.data.settings import DataSettings
 from jitkit.data.split import Data, Split
 from jitkit_converters.errors import JitkitError
 
@@ -35,7 +38,12 @@ def sources_of(data: DataLike, batch_size: int, shuffle: bool = False) -> dict[s
 def unlabelled(inputs: Any, **options: Any) -> Split:
     """What `predict` takes: paths, PIL images, arrays, a column or a split. `options` are those of `load_data`."""
     if isinstance(inputs, Image):
-        inputs = np.array(inputs if inputs.mode in ("L", "RGB") else inputs.convert("RGB"))[None]
+        inputs = _pixels(inputs)[None]
+    elif isinstance(inputs, Sequence) and inputs and all(isinstance(item, Image) for item in inputs):
+        settings = DataSettings.of({"channels": "last", **options})
+        inputs = JoinedImages(
+            [ArrayImages.of(_pixels(each)[None], f"input {n}", settings) for n, each in enumerate(inputs)]
+        )
     elif isinstance(inputs, Tensor | np.ndarray) and _is_one_image(inputs.shape):
         inputs = inputs[None]
     listed = isinstance(inputs, Sequence) and any(isinstance(item, Tensor | np.ndarray) for item in inputs)
@@ -46,6 +54,10 @@ def unlabelled(inputs: Any, **options: Any) -> Split:
     if isinstance(inputs, Split):
         return inputs
     return Split("the inputs", inputs, torch.empty(len(inputs), 0), torch.arange(len(inputs)))
+
+
+def _pixels(image: Image) -> np.ndarray:
+    return np.array(image if image.mode in ("L", "RGB") else image.convert("RGB"))
 
 
 def _is_one_image(shape: Sequence[int]) -> bool:

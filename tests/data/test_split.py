@@ -42,3 +42,13 @@ def test_a_users_own_images_become_a_column():
 
     split = jitkit.Split("mine", Grey(), torch.arange(3), torch.arange(3))
     assert (split.images.take(split.rows).shape, split.images.pixel_max, split.locate(2)) == ((3, 1, 2, 2), 1, "grey 2")
+
+
+def test_a_stratified_fold_keeps_the_shares_and_a_sample_of_each_class():
+    labels = torch.tensor([0] * 80 + [1] * 15 + [2] * 5 + [3])
+    split = jitkit.from_arrays(torch.zeros(101, 4, 4), labels)
+    for seed in range(5):
+        rest, fold = split.hold_out(0.2, seed, stratified=True)
+        assert fold.labels.bincount(minlength=4).tolist() == [16, 3, 1, 0]
+        assert sorted([*rest.rows.tolist(), *fold.rows.tolist()]) == list(range(101))
+    assert split.hold_out(0.99, 0, stratified=True)[0].labels.tolist() == [0, 1, 2, 3]

@@ -16,7 +16,7 @@ from jitkit_converters.errors import JitkitError
 
 MAX_COLUMNS = 2_000_000
 _MAX_LINES_IN_A_CELL = 1000
-_DELIMITERS = "\t;,| "
+DELIMITERS = "\t;,| "
 _WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
 _SNIFFED_LINES = 50
 _SNIFFED_CHARACTERS = 2000
@@ -29,16 +29,16 @@ class Record(NamedTuple):
     width: int
 
 
-def records_of(lines: Iterator[str], path: Path) -> tuple[str, Iterator[Record]]:
+def records_of(lines: Iterator[str], path: Path, delimiters: str = DELIMITERS) -> tuple[str, Iterator[Record]]:
     """The delimiter, which is the one that sets most numbers apart, and the records that hold anything."""
     head, filled = [], 0
     for line in lines:
         head.append(line)
-        if (filled := filled + bool(line.strip(_DELIMITERS + "\n"))) == _SNIFFED_LINES:
+        if (filled := filled + bool(line.strip(DELIMITERS + "\n"))) == _SNIFFED_LINES:
             break
     if head and re.fullmatch(r'"?sep=."?\s*', head[0], re.IGNORECASE):  # Excel's hint.
         head[0] = ""
-    delimiter = max(_DELIMITERS, key=lambda delimiter: sum(_count_numbers(line, delimiter) for line in head))
+    delimiter = max(delimiters, key=lambda delimiter: sum(_count_numbers(line, delimiter) for line in head))
     return delimiter, _records(enumerate(itertools.chain(head, lines), 1), delimiter, path)
 
 
