@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from jitkit.data.split import Split as Split
     from jitkit.inference.evaluation import evaluate as evaluate
     from jitkit.inference.prediction import predict as predict
+    from jitkit.inference.prediction import preprocess as preprocess
     from jitkit.model import Model as Model
     from jitkit.model import load as load
     from jitkit.saving import Saved as Saved
@@ -60,6 +61,7 @@ _EXPORTS = {
     "load_weights": "jitkit.saving.weights",
     "save": "jitkit.saving",
     "predict": "jitkit.inference.prediction",
+    "preprocess": "jitkit.inference.prediction",
 }
 if not TYPE_CHECKING:
     __all__ = ["JitkitError", "UnsupportedError", *_EXPORTS]

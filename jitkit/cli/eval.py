@@ -40,32 +40,35 @@ def command(
 ) -> dict[str, Any]:
     """Measure MODEL on DATA, with no training."""
     from jitkit.core.atomic import check_writable
+    from jitkit.core.state import metadata_of
     from jitkit.data.reading import load_data
+    from jitkit.data.settings import recorded_reading
     from jitkit.data.split import Data
     from jitkit.inference.evaluation import measure_data
     from jitkit.inference.runtimes import open_runtime
     from jitkit.modalities.options import Options
     from jitkit.reports.page import write_report
-    from jitkit_converters.detection import detect
 
-    detect(model)  # Before the data, which takes longer to read.
     if report is not None:
         check_writable(report, sparing=(model, data))
-    splits = load_data(data, **data_settings)
+    asked, console = Options.taken_from(settings), Console()
+    runtime = open_runtime(model, settings["runtime"], settings["device"], console)
+    splits = load_data(data, **data_settings, recorded=recorded_reading(metadata_of(runtime.model)))
     if split is not None:
         present = [name for name, part in vars(splits).items() if part is not None]
         if split not in present:
             raise JitkitError(f"{data} has no {split} split, only {' and '.join(present)}.")
         splits = Data(train=splits.train, test=getattr(splits, split))
     process.keep_freed_memory()
-    asked, console = Options.taken_from(settings), Console()
-    runtime = open_runtime(model, settings["runtime"], settings["device"], console)
     measured = measure_data(runtime, splits, asked, settings["batch_size"], console)
     _show(measured)
     if report is not None:
         write_report(report, f"{model.name} on {data.resolve().name}", measured)
         output.say(f"Report: {report}")
-    return measured.result.as_json()
+    guesses = measured.binding.preprocessor.guesses()
+    for guess in guesses:
+        console.warn(guess)
+    return measured.result.as_json() | {"guesses": guesses}
 
 
 def _show(measured: Measured) -> None:

@@ -1,5 +1,6 @@
 """`jitkit predict`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,15 @@ import click
 from jitkit.cli import options, output
 from jitkit.cli.console import Console
 from jitkit.cli.data_options import data_options
+
+
+class _Console(Console):
+    """Keeps the guesses for after the table."""
+
+    guesses: Sequence[str] = ()
+
+    def guessed(self, sentences: Sequence[str]) -> None:
+        self.guesses = sentences
 
 
 @click.command("predict")
@@ -27,17 +37,17 @@ def command(
 ) -> dict[str, Any]:
     """Give the answers of MODEL for files, folders and arrays."""
     from jitkit.core.atomic import check_writable
-    from jitkit.data.sources import unlabelled
     from jitkit.inference.prediction import predict
     from jitkit.reports.table import write_table
-    from jitkit_converters.detection import detect
 
-    detect(model)  # Before the inputs, which take longer to read.
     if table is not None:
         check_writable(table, sparing=(model, *inputs))
-    predictions = predict(model, unlabelled(inputs, **data_settings), progress=Console(), **settings)
+    console = _Console()
+    predictions = predict(model, inputs, progress=console, **settings, **data_settings)
     if table is not None:
         write_table(table, predictions)
     elif not click.get_current_context().meta["json"]:
         output.say(output.table(("Input", "Prediction"), [(item.input, item.shown()) for item in predictions]))
-    return {"predictions": [asdict(item) for item in predictions]}
+    for guess in console.guesses:
+        console.warn(guess)
+    return {"predictions": [asdict(item) for item in predictions], "guesses": console.guesses}

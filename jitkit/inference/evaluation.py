@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +15,9 @@ from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
 from jitkit.core.results import Evaluation
 from jitkit.core.sections import Figure, Section
+from jitkit.core.state import metadata_of
+from jitkit.data.reading import load_data
+from jitkit.data.settings import DataSettings, recorded_reading
 from jitkit.data.sources import DataLike, Source, sources_of
 from jitkit.data.split import Split
 from jitkit.inference.runtimes import ModelLike, Runtime, open_runtime
@@ -63,8 +67,16 @@ def evaluate(
     DataLoader of (inputs..., targets). `options` are the other flags of `jitkit eval`.
     """
     options |= {"normalize": normalize, "mean": mean, "std": std, "input_shape": input_shape}
+    reading = DataSettings.taken_from(options)
     asked, progress = Options(**options, output_index=output_index, loss=loss, top_k=top_k), progress or Progress()
-    return measure_data(open_runtime(model, runtime, device, progress), data, asked, batch_size, progress).result
+    opened = open_runtime(model, runtime, device, progress)
+    if isinstance(data, str | os.PathLike):
+        data = load_data(data, **reading, recorded=recorded_reading(metadata_of(opened.model)))
+    elif reading:
+        raise JitkitError(f"{next(iter(reading))} is for data that is given as a path. Pass it to load_data instead.")
+    measured = measure_data(opened, data, asked, batch_size, progress)
+    progress.guessed(measured.binding.preprocessor.guesses())
+    return measured.result
 
 
 def measure_data(runtime: Runtime, data: DataLike, options: Options, batch_size: int, progress: Progress) -> Measured:

@@ -6,18 +6,22 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from jitkit.core.devices import explaining_memory
+from jitkit.core.devices import device_of, explaining_memory
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
 from jitkit.core.results import Prediction
+from jitkit.core.state import metadata_of, name_of
+from jitkit.data.settings import DataSettings, recorded_reading
 from jitkit.data.sources import unlabelled
 from jitkit.inference.evaluation import forward_of
 from jitkit.inference.runtimes import ModelLike, open_runtime
 from jitkit.modalities.options import Channels, Options, ShapeLike
+from jitkit.modalities.protocol import Inputs
+from jitkit.model import load
 from jitkit.tasks.batches import SplitBatches
-from jitkit.tasks.binding import bind
+from jitkit.tasks.binding import bind, infer_preprocessor
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torch_compat import tree_leaves
 
@@ -42,20 +46,43 @@ def predict(
     if batch_size < 1:
         raise JitkitError("The batch size must be at least 1.")
     options |= {"normalize": normalize, "mean": mean, "std": std, "input_shape": input_shape}
+    reading = DataSettings.taken_from(options)
     asked, progress = Options(**options, output_index=output_index, top_k=top_k), progress or Progress()
-    opened, split = open_runtime(model, runtime, device, progress), unlabelled(images)
+    opened = open_runtime(model, runtime, device, progress)
+    split = unlabelled(images, **reading, recorded=recorded_reading(metadata_of(opened.model)))
     binding, _ = bind(opened.model, [split], asked, progress, labelled=False)
-    batches, pieces = binding.batches(split, opened.model, batch_size), torch.arange(len(split)).split(batch_size)
-    assert isinstance(batches, SplitBatches)
-    predictions = []
-    with evaluating(opened.model), explaining_memory(batch_size):
-        forward = forward_of(opened, binding.task, len(pieces))
-        for piece, prepared in zip(pieces, batches.prepared(pieces), strict=True):
-            outputs, names = forward(*prepared.inputs), [split.locate(position) for position in piece.tolist()]
-            _refuse_nan(outputs, names)
-            answers = binding.task.decode(outputs, prepared.geometry)
-            predictions += [replace(answer, input=name) for answer, name in zip(answers, names, strict=True)]
-    return predictions
+    predictions: dict[int, Prediction] = {}
+    groups = list(binding.preprocessor.groups(opened.model, split, progress))
+    for preprocessor, positions in groups:
+        batches = replace(binding, preprocessor=preprocessor).batches(split, opened.model, batch_size)
+        assert isinstance(batches, SplitBatches)
+        pieces = positions.split(batch_size)
+        with evaluating(opened.model), explaining_memory(batch_size):
+            forward = forward_of(opened, binding.task, len(pieces))
+            for piece, prepared in zip(pieces, batches.prepared(pieces), strict=True):
+                outputs, names = forward(*prepared.inputs), [split.locate(position) for position in piece.tolist()]
+                _refuse_nan(outputs, names)
+                answers = zip(piece.tolist(), binding.task.decode(outputs, prepared.geometry), names, strict=True)
+                predictions |= {position: replace(answer, input=name) for position, answer, name in answers}
+    progress.guessed(binding.preprocessor.guesses())
+    return [predictions[position] for position in range(len(split))]
+
+
+def preprocess(model: ModelLike, inputs: Any, *, progress: Progress | None = None, **options: Any) -> Inputs:
+    """The arguments that `predict` would give the model, as one batch. `options` are those of `predict`."""
+    reading, progress = DataSettings.taken_from(options), progress or Progress()
+    module = model if isinstance(model, nn.Module) else load(model)
+    split = unlabelled(inputs, **reading, recorded=recorded_reading(metadata_of(module)))
+    preprocessor = infer_preprocessor(module, split, Options(**options), progress)
+    preprocessor = preprocessor.calibrated(module, split, lambda: None, progress)
+    (first, positions), *others = preprocessor.groups(module, split, progress)
+    if others:
+        raise JitkitError(
+            f"{name_of(module)} takes each of these inputs at its own size, so they make no batch. Pass them one at "
+            "a time, or give one size with input_shape."
+        )
+    progress.guessed(preprocessor.guesses())
+    return first.inputs(split, positions, device_of(module))
 
 
 def _refuse_nan(outputs: Any, names: list[str]) -> None:

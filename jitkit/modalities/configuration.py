@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress, Silent
-from jitkit.core.state import find_state, format_of
+from jitkit.core.state import find_state
 from jitkit.data.labels import text_of
 from jitkit.data.tables.decoding import lines_of
 from jitkit.probing.inputs import working_inputs
@@ -35,7 +35,7 @@ def documents_of(model: nn.Module, progress: Progress) -> Iterator[tuple[str, di
     state = find_state(model)
     if state is None:
         return
-    stored = {name: _parsed(text) for name, text in _stored_texts(model).items() if len(text) <= MAX_BYTES}
+    stored = {name: _parsed(text) for name, text in state.loaded.extra_files.items() if len(text) <= MAX_BYTES}
     yield "the file's metadata", stored
     for name, value in stored.items():
         if Path(name).suffix in (".json", ".txt", ".names") and (document := _document(name, value)):
@@ -72,11 +72,6 @@ def model_behind(module: nn.Module) -> nn.Module:
         if torch.equal(seen[0], inputs[0]):
             return loaded[0]
     return module
-
-
-def _stored_texts(model: nn.Module) -> dict[str, str]:
-    state = find_state(model)
-    return dict(getattr(state.loaded, "extra_files", {})) if state and format_of(model) else {}
 
 
 def _files_beside(model: Path) -> list[Path]:

@@ -13,16 +13,19 @@ from jitkit.core.devices import device_of
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
 from jitkit.core.state import metadata_of
+from jitkit.data.labels import plain_spelling
 from jitkit.data.loader import Loader
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
+from jitkit.modalities.configuration import class_lists
 from jitkit.modalities.kinds import INPUT_KINDS
 from jitkit.modalities.options import Options, PreprocessOptions
-from jitkit.modalities.protocol import Preprocessor
+from jitkit.modalities.protocol import Inputs, Preprocessor
+from jitkit.probing.outputs import find_output
 from jitkit.tasks.batches import Batches, LoaderBatches, Shard, SplitBatches
 from jitkit.tasks.kinds import TASKS
 from jitkit.tasks.protocol import Context, Task
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 T = TypeVar("T")
 
@@ -59,10 +62,12 @@ def bind(
         if isinstance(source, Split) and not len(source):
             raise JitkitError(f"{source.source} has an empty split.")
     preprocessor, saved = infer_preprocessor(model, sources[0], options, progress), metadata_of(model)
+    probe, known = preprocessor.probe(sources[0], device_of(model)), sources if labelled else ()
+    if options.config and not saved.classes:
+        saved = replace(saved, classes=_stated_classes(model, probe, () if new_head else known, options, progress))
     if new_head is not None:
         new_head = replace(new_head, old_classes=saved.classes)
         saved = replace(saved, classes=None, loss=None, task=None, task_settings=None)
-    probe, known = preprocessor.probe(sources[0], device_of(model)), sources if labelled else ()
     context = Context(model, preprocessor, probe, known, options, saved, progress, new_head)
     # The old head still helps to choose how to feed the model, so that is settled first.
     task, trying = _infer_task(context), reference or sources[0]
@@ -87,6 +92,32 @@ def infer_preprocessor(
     )
     kind = _chosen("input kind", INPUT_KINDS, asked, model, source, options)
     return kind.infer(model, source, options, saved, progress)
+
+
+def _stated_classes(
+    model: nn.Module, probe: Inputs, sources: Sequence[Source], options: Options, progress: Progress
+) -> tuple[str, ...] | None:
+    """The first names in the model's configuration that fit its outputs and leave none of the data's classes out."""
+    named = {name for source in sources for name in source.classes or ()}
+    spellings = {plain_spelling(name): name for name in named}
+    for origin, stated in class_lists(model):
+        try:
+            asked = metadata_of(model).output if options.output_index is None else options.output_index
+            count = find_output(model, probe, asked, len(stated)).num_classes
+        except (JitkitError, RuntimeError, TypeError, ValueError, IndexError):
+            return None  # The task says what is wrong.
+        if len(stated) != max(count, 2):
+            continue
+        names = tuple(name if name in named else spellings.get(plain_spelling(name), name) for name in stated)
+        if unknown := sorted(name for name in named if names.count(name) != 1):
+            progress.warn(
+                f"The class names in {origin} are passed over, as they do not tell which output is {listed(unknown)}. "
+                "The data's classes are numbered in their own order."
+            )
+            return None
+        progress.chose("class names", listed(names), origin)
+        return names
+    return None
 
 
 def _infer_task(context: Context) -> Task:

@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from jitkit.core.devices import device_of
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
+from jitkit.core.state import metadata_of
+from jitkit.data.settings import recorded_reading
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
+from jitkit.modalities.configuration import model_behind
 from jitkit.modalities.image.augment import AUGMENTATIONS, are_photos, augment
 from jitkit.modalities.image.geometry import Geometry
 from jitkit.modalities.image.layout import Layout, choose_layout, layout_for
@@ -22,9 +25,10 @@ from jitkit.modalities.image.loading import ImageLoader
 from jitkit.modalities.image.normalization import PRESETS, Normalization
 from jitkit.modalities.image.presets import Sample, guess_normalization, near_chance_warning
 from jitkit.modalities.image.resize import Resize
-from jitkit.modalities.image.statements import Statement, recorded_reading, statements_on
+from jitkit.modalities.image.statements import Statement, statements_on
 from jitkit.modalities.options import PreprocessOptions
 from jitkit.modalities.protocol import Draws, Inputs, Judge, Prepared, Preprocessor
+from jitkit.probing.inputs import input_specs
 from jitkit_converters.errors import JitkitError
 
 _TITLES = {"normalization": "normalisation", "resize": "resize rule", "channel_order": "channel order"}
@@ -63,12 +67,16 @@ class ImagePreprocessor(Preprocessor):
     def infer(
         cls, model: nn.Module, source: Split, options: PreprocessOptions, saved: ModelMetadata, progress: Progress
     ) -> Self:
+        inner = model if saved.normalization else model_behind(model)
+        saved = saved if inner is model else metadata_of(inner)
         loader = ImageLoader(recorded_reading(saved))
         images = loader.column(source.images)
         for name, value in images.reading().items():
             if value == recorded_reading(saved).get(name):
                 progress.chose(name.replace("_", " "), "yes" if value is True else f"{value:g}", "the file's record")
-        statements, shapes = statements_on(model, options, saved, progress)
+        statements, shapes = statements_on(inner, options, saved, progress)
+        if shapes is None and inner is not model:
+            shapes = [spec.shape for spec in input_specs(inner)[:1] if spec.shape]
         sizes = [(each.size, each.source) for each in statements if each.size]
         layout = choose_layout(model, images, shapes, sizes, progress)
         made = cls(layout, PRESETS["raw"], undecided=frozenset(_TITLES), reading=images.reading(), loader=loader)

@@ -73,7 +73,7 @@ def guess_normalization(model: nn.Module, sample: Sample, judge: Judge | None) -
     if mastered or len(leaders) == 1 or (leaders and usual not in leaders):
         # Scaling the input often leaves the answers alone, but not the confidence in them.
         close = [p for p in leaders if tried[p].score >= tried[leaders[0]].score - 0.02]
-        best = min(close, key=lambda preset: tried[preset].loss)
+        best = min(close, key=lambda preset: tried[preset].loss - 0.05 * (preset == usual))
         reason = f"the best preset on {len(sample.pixels)} samples, with {tried[best].score:.1%} right"
         return best, reason, len(leaders) == 1 and mastered
     if usual in plausible:

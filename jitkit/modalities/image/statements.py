@@ -10,14 +10,14 @@ from torch import nn
 
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
-from jitkit.core.state import find_state, metadata_of, name_of
-from jitkit.data.settings import RECORDED, DataSettings
-from jitkit.modalities.configuration import documents_of, model_behind
+from jitkit.core.state import find_state, name_of
+from jitkit.data.settings import recorded_reading as recorded_reading
+from jitkit.modalities.configuration import documents_of
 from jitkit.modalities.image.layout import Layout
 from jitkit.modalities.image.normalization import PRESETS, Normalization, asked_normalization, named_normalization
 from jitkit.modalities.image.resize import CHANNEL_ORDERS, Resize, Size
 from jitkit.modalities.options import PreprocessOptions
-from jitkit.probing.inputs import GivenShapes, input_specs
+from jitkit.probing.inputs import GivenShapes
 from jitkit_converters.errors import JitkitError
 
 MAX_SIDE = 4096
@@ -60,9 +60,6 @@ def statements_on(
     shapes = options.shapes
     if find_state(model) is None and saved.input_shape:
         shapes = shapes or [(None, *saved.input_shape)]
-    elif (inner := model_behind(model)) is not model:
-        model, saved = inner, metadata_of(inner)
-        shapes = shapes or [spec.shape for spec in input_specs(inner)[:1] if spec.shape]
     if saved.normalization:
         return [asked, _recorded(saved, name_of(model))], shapes
     statements = [asked]
@@ -72,13 +69,6 @@ def statements_on(
         except (JitkitError, ValueError, TypeError, LookupError, ArithmeticError) as error:
             progress.warn(f"Passed over {source}, whose preprocessing cannot be read: {error}")
     return statements, shapes
-
-
-def recorded_reading(saved: ModelMetadata) -> dict[str, Any]:
-    """The data options of the record."""
-    settings = {name: value for name, value in (saved.input_settings or {}).items() if name in RECORDED}
-    DataSettings.of(settings)
-    return settings
 
 
 def _recorded(saved: ModelMetadata, model: str) -> Statement:
