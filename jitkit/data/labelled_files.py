@@ -201,6 +201,7 @@ def _encoded(splits: dict[str, dict[str, list[Any]]], kind: str, tables: list[st
         rows = {n: {p: [ls[0].get(c, "0") for c in classes] for p, ls in paths.items()} for n, paths in splits.items()}
         return _Labels(rows, kind, classes, tables)
     words = any(cell and number_in(cell) is None for cell in cells)
+    separator: str | None
     if kind == "values" and words:
         separator = next((each for each in "|;, " if any(each in cell for cell in cells)), "|")
     else:

@@ -78,8 +78,7 @@ def read_sound_files(paths: Sequence[str], source: str, settings: DataSettings) 
         # Headers are quick to read, and show most bad files. Once there is one, all are looked for.
         sizes = dict(_each(lambda path: (path, _size_of(path)), paths, damaged))
         if damaged or settings.skip_damaged:
-            sample = list(_each(lambda path: (decode(path, least_side=8).shape[0], sizes[path]), paths, damaged))
-            sample = [((channels, *size), 0) for channels, size in sample]
+            sample = list(_each(lambda path: ((len(decode(path, least_side=8)), *sizes[path]), 0), paths, damaged))
     kept = [index for index, path in enumerate(paths) if path not in damaged]
     if damaged:
         problems = [damaged[path] for path in paths if path in damaged]
