@@ -98,7 +98,7 @@ def choose_layout(
     is_own = size == tuple(sizes[counts.argmax()].tolist()) and 2 * counts.max() > counts.sum()
     usual = "the data's own" if is_own else "a usual shape that runs"
     progress.chose("input shape", _shown(layout.sample), reasons.get(size, usual))
-    if size not in reasons and not (is_own and len(sizes) == 1) and _takes_other_sizes(model, layout):
+    if size not in reasons and _takes_other_sizes(model, layout):
         doubt = (
             f"The images' size is a guess: {name_of(model)} takes many, and does not state the one that it was "
             f"trained on. Give it as --input-shape 1,{','.join(map(str, layout.sample))}, or with other numbers."
