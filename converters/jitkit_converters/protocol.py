@@ -142,6 +142,8 @@ class ExportOptions:
     opset: int | None = None
     keep_names: bool = True
     """False where the tensors' names are an exporter's, such as `onnx::Conv_12`, and may be tidied."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """For the file's users, in a format that has a place for them."""
 
 
 class Format(Protocol):
@@ -164,6 +166,8 @@ class Format(Protocol):
     """Whether it is a graph of named values and not a tree of modules; it then has `intermediates`."""
     has_sessions: bool = False
     """Whether `runtime` is independent of torch and safe for any file; it then has `open_session`."""
+    keeps_state: bool = True
+    """Whether its files can keep anything between calls. If not, state is converted to inputs and outputs."""
     opsets: range = range(0)
     packages: tuple[str, ...] = ()
     """The distributions whose versions matter to it."""
@@ -201,11 +205,16 @@ class Format(Protocol):
     def publish(self, staged: Path, target: Path) -> None:
         rename_all(staged, target)
 
-    def open_runtime(self, path: Path) -> Callable[..., Any]:
-        """The file as its users run it, with no repair. Only for a trusted file: this may run code in it."""
+    def open_runtime(self, path: Path, hold_noise: bool = False) -> Callable[..., Any]:
+        """The file as its users run it, with no repair. Only for a trusted file: this may run code in it.
+
+        With `hold_noise`, a runtime that does not draw through torch gives `HELD_NORMAL` and `HELD_UNIFORM`.
+        """
         return self.read(path).module
 
-    def open_session(self, path: Path, device: torch.device | None, optimize: bool, outputs: Sequence[str]) -> Any:
+    def open_session(
+        self, path: Path, device: torch.device | None, optimize: bool, outputs: Sequence[str], hold_noise: bool = False
+    ) -> Any:
         """A callable with a `device`. `outputs` names values to give in place of the file's own outputs."""
         raise self._lacking()
 

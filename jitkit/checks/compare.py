@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,16 @@ from jitkit.core import tolerances
 from jitkit.core.difference import difference
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
-from jitkit.core.state import find_state, metadata_of
+from jitkit.core.state import find_state, metadata_of, state_of
 from jitkit.data.sources import sources_of
 from jitkit.data.split import Data, Split
 from jitkit.inference.runtimes import open_runtime
 from jitkit.modalities.options import PreprocessOptions
 from jitkit.probing.inputs import GivenShapes, working_inputs
+from jitkit.probing.noise import draws_noise, held_noise
 from jitkit.probing.running import cloned, spelled_inputs
 from jitkit.probing.samples import samples_for, varied
+from jitkit.runtime.sessions import SessionForward
 from jitkit.saving.verification import flat_outputs
 from jitkit.tasks.binding import infer_preprocessor
 from jitkit_converters.errors import JitkitError
@@ -102,7 +105,24 @@ def compare(
     with ExitStack() as stack:
         for side in sides:
             stack.enter_context(evaluating(side.model))
-        return _measure(sides, batches, result)
+        batches = iter(batches)
+        head = list(islice(batches, 1))
+        if head and any(_is_random(side, head[0]) for side in sides):
+            stack.enter_context(held_noise())
+            sides = _without_noise(sides[0]), _without_noise(sides[1])
+        return _measure(sides, chain(head, batches), result)
+
+
+def _is_random(side: _Side, inputs: tuple[Any, ...]) -> bool:
+    with suppress(Exception):  # The comparison itself says why a file does not run.
+        return draws_noise(side.model, inputs)
+    return False
+
+
+def _without_noise(side: _Side) -> _Side:
+    if side.forward is side.model:
+        return side
+    return replace(side, forward=SessionForward(side.path, state_of(side.model), hold_noise=True))
 
 
 def _open(path: Path, progress: Progress) -> _Side:

@@ -12,6 +12,8 @@ SPLIT_GRAPH = 1e-4
 CPU_KERNELS = 1e-4  # Against float64.
 FINITE_DIFFERENCES = 1e-4  # In float64, as a share of the usual slope.
 CONVERSION = 1e-3
+NEW_FILE = 5e-4  # Below CONVERSION, so that an error of 0.1% is never written.
+TIMES_ROUNDING = 4  # How much further apart two runtimes may be than the model is known to round.
 GPU_KERNELS = 5e-3  # cuDNN computes in TF32 by default, which keeps three digits.
 SAMPLEWISE_CAPTURE = 1e-2  # This only picks how to capture a model; the result is verified as any conversion is.
 THREE_DIGITS = 2e-2  # Half precision, and the TF32 convolutions of a GPU against the CPU.
@@ -35,9 +37,9 @@ def of_saving(module: nn.Module) -> float:
     return max(of_file(module), THREE_DIGITS if rough else 0)
 
 
-def of_conversion(module: nn.Module) -> float:
+def of_conversion(module: nn.Module, least: float = CONVERSION) -> float:
     half = any(parameter.dtype in _HALVES for parameter in module.parameters())
-    return max(of_file(module), THREE_DIGITS if half else CONVERSION)
+    return max(of_file(module), THREE_DIGITS if half else least)
 
 
 def precision_of(module: nn.Module) -> torch.dtype | None:

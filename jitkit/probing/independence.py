@@ -26,15 +26,20 @@ def sample_dependence(forward: Callable[..., Any], batch: Batch, fixed_size: int
         triples = zip(outputs(0, fixed_size), outputs(1, fixed_size), copies, strict=True)
         gaps = [_gap_after_shift(*each, fixed_size) for each in triples if isinstance(each[0], Tensor)]
         return max(gaps, default=0.0)
-    together, alone = outputs(0, batch.size), [outputs(index, 1) for index in range(batch.size)]
-    if any(len(leaves) != len(together) for leaves in alone):  # An output with an entry for each sample.
-        return difference(together, alone).relative
-    gaps = [
-        min((difference(whole, joined).relative for joined in _ways_to_join(parts)), default=torch.inf)
-        for whole, *parts in zip(together, *alone, strict=True)
-        if isinstance(whole, Tensor)
-    ]
-    return max(gaps, default=0.0)
+    return _gap(
+        forward(*batch.rows(0, batch.size).values), [forward(*batch.rows(i, 1).values) for i in range(batch.size)]
+    )
+
+
+def _gap(whole: Any, parts: list[Any]) -> float:
+    if isinstance(whole, Tensor):
+        return min((difference(whole, joined).relative for joined in _ways_to_join(parts)), default=torch.inf)
+    if not isinstance(whole, list | tuple | dict):
+        return 0.0
+    if any(len(part) != len(whole) for part in parts):  # An entry for each sample.
+        return difference(whole, parts).relative
+    keys = whole if isinstance(whole, dict) else range(len(whole))
+    return max((_gap(whole[key], [part[key] for part in parts]) for key in keys), default=0.0)
 
 
 def _gap_after_shift(before: Tensor, after: Tensor, copies: Tensor, size: int) -> float:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from jitkit.core.devices import device_of
 from jitkit.core.state import find_state, metadata_of, name_of
+from jitkit.core.transfer import sent
 from jitkit.probing.batch import names_batch
 from jitkit.probing.running import failure_on, spelled_inputs
 from jitkit.probing.values import draw
@@ -57,27 +58,40 @@ def parse_shape(text: str) -> InputSpec:
     return InputSpec("", dtype, tuple(None if p == "-1" else int(p) if p.isdigit() else p for p in parts))
 
 
+def by_position(model: nn.Module, input_shapes: GivenShapes) -> dict[int, str | Sequence[Axis]]:
+    """Values that are given alone, as in "=16000", are for the inputs that are numbers."""
+    given, state = list(input_shapes or ()), find_state(model)
+    declared = state.loaded.signature.inputs if state else ()
+    numbers = [i for i, spec in enumerate(declared) if spec.kind in ("int", "float", "bool") or spec.shape == ()]
+    alone = len(given) <= len(numbers) and all(isinstance(each, str) and each.startswith("=") for each in given)
+    given = [each if isinstance(each, str) else tuple(each) for each in given]
+    return dict(zip(numbers, given, strict=False) if alone else enumerate(given))
+
+
 def input_specs(model: nn.Module, input_shapes: GivenShapes = None) -> tuple[InputSpec, ...]:
     """The inputs to pass: from `input_shapes`, else from what the file declares, records or was traced with."""
-    given = [parse_shape(s) if isinstance(s, str) else InputSpec("", shape=tuple(s)) for s in input_shapes or ()]
+    given = {
+        index: parse_shape(shape) if isinstance(shape, str) else InputSpec("", shape=tuple(shape))
+        for index, shape in by_position(model, input_shapes).items()
+    }
     state = find_state(model)
     if state is None:
         if not given and (recorded := metadata_of(model).input_shape):
-            given = [InputSpec("", shape=(None, *recorded))]
-        return tuple(replace(spec, name=f"input{i}") for i, spec in enumerate(given))
+            given = {0: InputSpec("", shape=(None, *recorded))}
+        return tuple(replace(spec, name=f"input{i}") for i, spec in given.items())
     declared, examples = state.loaded.signature.inputs, state.loaded.example_inputs or ()
     if len(given) > len(declared):
         raise JitkitError(f"{len(given)} input shapes were given, but {name_of(model)} has {len(declared)} input(s).")
     specs = []
     for i, stored in enumerate(declared):
-        if not stored.required and i >= max(len(given), len(examples), 1):
+        if not stored.required and i > max(*given, len(examples) - 1, 0):
             break
         spec = InputSpec(**vars(stored), value=examples[i] if i < len(examples) else None)
         if i == 0 and state.metadata.input_shape and not _is_concrete(spec.shape):
             spec = replace(spec, shape=(spec.shape[0] if spec.shape else None, *state.metadata.input_shape))
         elif isinstance(spec.value, Tensor) and not _is_concrete(spec.shape):
             spec = replace(spec, shape=tuple(spec.value.shape), dtype=spec.dtype or spec.value.dtype)
-        if i < len(given):
+        if i in given:
             value = spec.value if given[i].value is None else given[i].value
             spec = replace(spec, shape=given[i].shape, dtype=given[i].dtype or spec.dtype, value=value)
         specs.append(spec)
@@ -121,6 +135,13 @@ def working_inputs(model: nn.Module, input_shapes: GivenShapes = None, seed: int
     return None
 
 
+def seen_inputs(model: nn.Module) -> tuple[Any, ...] | None:
+    """A batch that training saw, if the model still runs on it."""
+    state = find_state(model)
+    inputs = sent(state.seen_inputs, device_of(model)) if state else None
+    return None if inputs is None or failure_on(model, inputs) else inputs
+
+
 def runnable_inputs(model: nn.Module, input_shapes: GivenShapes = None, seed: int = 0) -> tuple[Any, ...]:
     """Made-up inputs on which the model runs, or a refusal that says why none do."""
     if (inputs := working_inputs(model, input_shapes, seed)) is not None:
@@ -138,13 +159,16 @@ def check_runs(model: nn.Module, inputs: tuple[Any, ...], advice: str) -> tuple[
 
 def _guesses(model: nn.Module, input_shapes: GivenShapes) -> Iterator[tuple[GivenShapes, int]]:
     """Shapes for all inputs, each time with the size of the free axes; the likeliest first."""
-    specs, given = input_specs(model, input_shapes), list(input_shapes or ())
+    specs, given = input_specs(model, input_shapes), by_position(model, input_shapes)
     concrete = all(_is_concrete(spec.shape) for spec in specs)
     yield from ((input_shapes, free) for free in (_FREE_SIZES[:1] if concrete else _FREE_SIZES))
     state = find_state(model)
     batch = (state and state.loaded.fixed_batch) or 2
-    guesses = (tuple(_guess(spec, batch, sample) for spec in specs[len(given) :]) for sample in _usual_samples(model))
-    yield from (([*given, *guess], _FREE_SIZES[0]) for guess in dict.fromkeys(guesses) if guess)
+    guesses = (
+        tuple(given[i] if i in given else _guess(spec, batch, sample) for i, spec in enumerate(specs))
+        for sample in _usual_samples(model)
+    )
+    yield from ((guess, _FREE_SIZES[0]) for guess in dict.fromkeys(guesses) if len(given) < len(specs))
 
 
 def _usual_samples(model: nn.Module) -> list[tuple[int, ...]]:

@@ -18,7 +18,8 @@ from jitkit.core.isolation import evaluating
 from jitkit.core.state import find_state
 from jitkit.probing.batch import Batch, batch_axes
 from jitkit.probing.independence import sample_dependence
-from jitkit.probing.inputs import GivenShapes, check_runs, input_specs, runnable_inputs
+from jitkit.probing.inputs import GivenShapes, check_runs, input_specs, runnable_inputs, seen_inputs
+from jitkit.probing.noise import held_outputs
 from jitkit.probing.running import as_inputs, failure_on, run
 from jitkit.probing.values import draw, with_padding
 from jitkit_converters.errors import JitkitError
@@ -80,6 +81,18 @@ class Samples:
         ]
         return tuple(structure.unflatten(made))
 
+    def allows(self, inputs: tuple[Any, ...]) -> bool:
+        """Whether `inputs` differ from the known ones only in their tensors' values and free axes."""
+
+        def fixed(leaves: list[Any]) -> list[Any]:
+            return [
+                (x.dtype, [None if i in free else n for i, n in enumerate(x.shape)]) if isinstance(x, Tensor) else x
+                for x, free in zip(leaves, self.free, strict=True)
+            ]
+
+        theirs = tree_leaves(inputs)
+        return len(theirs) == len(self.free) and fixed(theirs) == fixed(tree_leaves(self.inputs))
+
     def without_batch(self) -> Samples:
         free = tuple({axis: name for axis, name in each.items() if name not in self.batch_axes} for each in self.free)
         return replace(self, free=free, batch_axes=frozenset())
@@ -91,16 +104,18 @@ class Samples:
 
 
 def samples_for(module: nn.Module, example_inputs: Any, input_shapes: GivenShapes) -> Samples:
-    inputs = _known_inputs(module, example_inputs, input_shapes)
     specs = input_specs(module, input_shapes)
+    guessed = example_inputs is None and any(spec.shape is None and spec.value is None for spec in specs)
+    seen = seen_inputs(module) if guessed and not input_shapes else None
+    inputs = _known_inputs(module, example_inputs if seen is None else seen, input_shapes)
     declared = [spec.shape for spec in specs] + [None] * len(inputs)
     if not input_shapes and (state := find_state(module)):
         declared[: len(specs)] = [spec.shape for spec in state.loaded.signature.inputs[: len(specs)]]
-    guessed = example_inputs is None and any(spec.shape is None and spec.value is None for spec in specs)
     if guessed and (images := _usual_images(module, inputs)) is not None:
         inputs, declared = images, [(*images[0].shape[:2], "height", "width")]
     elif guessed and _are_sequences(module, inputs):
         declared = [(len(each), "length") for each in inputs]
+    guessed = guessed and seen is None
     shapes = [
         shape if leaf is value else None
         for value, shape in zip(inputs, declared, strict=False)
@@ -110,7 +125,7 @@ def samples_for(module: nn.Module, example_inputs: Any, input_shapes: GivenShape
     named = tuple(_named_axes(leaf, shape, i) for i, (leaf, shape) in enumerate(zip(leaves, shapes, strict=True)))
     for free, batch_names in itertools.islice(_readings(leaves, named), _MOST_ATTEMPTS):
         samples = Samples(inputs, names, free, batch_names, guessed)
-        if _is_batch(module, samples):
+        if is_batch(module, samples):
             return samples
     return Samples(inputs, names, named, frozenset(), guessed)
 
@@ -118,8 +133,10 @@ def samples_for(module: nn.Module, example_inputs: Any, input_shapes: GivenShape
 def are_separate(module: nn.Module, samples: Samples) -> bool:
     leaves, structure = tree_flatten(padded(module, samples) or samples.make(samples.sizes(3), 0))
     axes = tuple(next((axis for axis in free if free[axis] in samples.batch_axes), None) for free in samples.free)
-    with suppress(Exception), evaluating(module):  # The model's own code may raise anything.
-        gap = sample_dependence(lambda *each: run(module, structure.unflatten(each)), Batch(tuple(leaves), axes, 3))
+    with suppress(Exception):  # The model's own code may raise anything.
+        gap = sample_dependence(
+            lambda *each: held_outputs(module, structure.unflatten(each)), Batch(tuple(leaves), axes, 3)
+        )
         return gap <= tolerances.SAMPLEWISE_CAPTURE
     return False
 
@@ -215,7 +232,7 @@ def _batch_options(leaf: Any, named: dict[int, str], size: int, name: str) -> li
     return [*(axis for axis, length in enumerate(shape) if length == size), None]
 
 
-def _is_batch(module: nn.Module, samples: Samples) -> bool:
+def is_batch(module: nn.Module, samples: Samples) -> bool:
     if failure_on(module, samples.example().inputs) or failure_on(module, samples.make(samples.sizes(2), None)):
         return False
     state = find_state(module)

@@ -23,9 +23,10 @@ class SessionForward:
         *,
         optimize: bool = True,
         outputs: Sequence[str] = (),
+        hold_noise: bool = False,
     ) -> None:
         """`state` is that of a model with the same format and inputs as the file at `path`."""
-        self._session = FORMATS[state.format].open_session(path, device, optimize, outputs)
+        self._session = FORMATS[state.format].open_session(path, device, optimize, outputs, hold_noise)
         self._inputs = state.loaded.signature.inputs
         lead = next((spec.shape[0] for spec in self._inputs if spec.shape), None)
         self._stored = lead if isinstance(lead, int) and lead > 0 else state.loaded.fixed_batch

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from jitkit.core.devices import device_of
 from jitkit.core.isolation import unchanged
 from jitkit.core.state import find_state, format_of, metadata_of, name_of, state_of
-from jitkit.probing.inputs import GivenShapes
+from jitkit.probing.inputs import GivenShapes, by_position
 from jitkit.probing.samples import Samples, are_separate, samples_for
 from jitkit.saving.coverage import inputs_for_branches
+from jitkit.saving.rewiring import State, as_stored, find_carried_state, with_explicit_state, with_fixed_inputs
 from jitkit.saving.verification import required_sizes, verify
 from jitkit.saving.writing import Saved, write_verified
 from jitkit_converters.errors import JitkitError, UnsupportedError, listed
@@ -59,15 +60,61 @@ def convert(
         except (CaptureError, UnsupportedError):
             findings.append(Finding("rebuilt", "Repairing its shapes did not free the batch, so the graph is new."))
     try:
-        return _export(module, file, target, samples, opset, findings)
+        try:
+            return _with_any_state(module, file, target, samples, opset, findings)
+        except CaptureError:
+            given = by_position(module, input_shapes)
+            fixed = [i for i, value in enumerate(samples.inputs) if i in given and isinstance(value, int | float)]
+            if not fixed:
+                raise
+        values = ", ".join(f"{samples.names[i]}={samples.inputs[i]}" for i in fixed)
+        findings.append(Finding("input_fixed", f"The new file holds for {values} only, and has no such input."))
+        twin, fewer = with_fixed_inputs(module, samples, fixed)
+        return _with_any_state(twin, file, target, fewer, opset, findings)
     except CaptureError as error:
+        if (known := find_state(module)) and known.loaded.needs_grad:
+            raise JitkitError(
+                f"Cannot convert {name_of(module)} to {file.name}: its forward takes gradients itself, with "
+                "autograd.grad, which an exported graph cannot hold. Keep the model in its own format."
+            ) from error
         guess = f"\nIts input was guessed to be {samples}; give it with --input-shape." if samples.guessed else ""
         raise JitkitError(f"Cannot convert {name_of(module)} to {file.name}: {error}{guess}") from error
 
 
-def _export(
+def _with_any_state(
     module: nn.Module, file: Path, target: Format, samples: Samples, opset: int | None, findings: list[Finding]
 ) -> Saved:
+    export = partial(_export, file=file, target=target, opset=opset)
+    if target.keeps_state:
+        try:
+            return export(*as_stored(module, samples), findings)
+        except CaptureError as error:
+            if state := find_carried_state(module, samples):
+                raise CaptureError(
+                    f"it keeps state between calls ({state}), which a graph in this format would lose. Keep the "
+                    "model in its own format, or convert it to .onnx, where the state becomes inputs and outputs."
+                ) from error
+            raise
+    if (state := find_carried_state(module, samples)) is None:
+        return export(module, samples, findings)
+    twin, readings = with_explicit_state(module, state)
+    *free, fixed = readings
+    for reading in free:
+        with suppress(CaptureError):
+            return export(twin, reading, [*findings, state.finding()], stream=(module, state))
+    return export(twin, fixed, [*findings, state.finding()], stream=(module, state))
+
+
+def _export(
+    module: nn.Module,
+    samples: Samples,
+    findings: list[Finding],
+    file: Path,
+    target: Format,
+    opset: int | None,
+    stream: tuple[nn.Module, State] | None = None,
+) -> Saved:
+    findings = [*findings]
     source = format_of(module)
     named = source is not None and source.names_values
     outputs = tuple(spec.name for spec in state_of(module).loaded.signature.outputs) if named else ()
@@ -84,13 +131,17 @@ def _export(
         guards += [(axis, _LARGE_BATCH) for axis in samples.batch_axes]
     branching, unreached = inputs_for_branches(captured, samples)
     findings += _caveats(captured, samples, unreached)
-    options = ExportOptions(_metadata(module, samples), opset, keep_names=not named)
+    options = ExportOptions(
+        _metadata(module, samples), opset, keep_names=not named, notes=stream[1].notes() if stream else {}
+    )
 
     def write(staged: Path) -> list[Finding]:
         with unchanged(module):
             return findings + target.export(captured, staged, options)
 
-    return write_verified(file, target, write, partial(verify, module, target, samples, guards, branching))
+    return write_verified(
+        file, target, write, partial(verify, module, target, samples, guards, branching, stream=stream)
+    )
 
 
 def _caveats(captured: Capture, samples: Samples, unreached: int) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,16 +15,23 @@ from torch import Tensor, nn
 from jitkit.core import tolerances
 from jitkit.core.difference import difference
 from jitkit.core.isolation import evaluating
+from jitkit.probing.inputs import seen_inputs
+from jitkit.probing.noise import draws_noise, held_noise
+from jitkit.probing.precision import is_rounding
 from jitkit.probing.running import cloned, run, spelled_inputs, tensors_in
 from jitkit.probing.samples import Samples, padded
 from jitkit.probing.values import with_leaf
+from jitkit.runtime.probes import stored_forward_of
+from jitkit.saving.rewiring import State
 from jitkit.saving.writing import Verified
+from jitkit_converters.errors import JitkitError
 from jitkit_converters.export.errors import CaptureError, first_line
 from jitkit_converters.export.program import Capture, plain_output
 from jitkit_converters.protocol import Finding, Format
 from jitkit_converters.torch_compat import tree_leaves
 
 _BATCH_SIZES = (2, 1, 5)
+_STEPS = 10
 _MOST_GUARDS = 12
 _MOST_ELEMENTS = 1 << 23
 
@@ -39,40 +47,77 @@ class Trial:
 
 
 def verify(
-    module: nn.Module, target: Format, samples: Samples, guards: ShapeGuards, more: Sequence[Any], file: Path
+    module: nn.Module,
+    target: Format,
+    samples: Samples,
+    guards: ShapeGuards,
+    more: Sequence[Any],
+    file: Path,
+    stream: tuple[nn.Module, State] | None = None,
 ) -> Verified:
-    """`more` are inputs that take the model's other branches."""
+    """`more` are inputs that take the model's other branches. `stream` is the model whose state `module` takes."""
+    hold = draws_noise(module, samples.inputs)
     try:
-        converted = target.open_runtime(file)
+        converted = target.open_runtime(file, hold)
     except Exception as error:  # Each runtime has its own errors.
         raise CaptureError(f"the result does not load: {first_line(error)}") from error
-    with torch.random.fork_rng([]):
-        return target.runtime, *_compare(module, converted, samples, guards, more)
+    largest, findings = _compare(module, converted, samples, guards, more, hold)
+    if stream is not None:
+        largest = max(largest, _compare_steps(*stream, converted, hold))
+    return target.runtime, largest, findings
+
+
+def _compare_steps(original: nn.Module, state: State, converted: Callable[..., Any], hold: bool) -> float:
+    """The model with its own state, against the file that is given its last outputs."""
+    largest, carried, samples = 0.0, state.start(), state.samples
+    sizes = {name: samples.size(name) for free in samples.free for name in free.values()}
+    with evaluating(original), held_noise(hold):
+        for step in range(_STEPS):
+            inputs = samples.make(sizes, step)
+            expected = flat_outputs(stored_forward_of(original)(*cloned(inputs)))
+            try:
+                actual = flat_outputs(converted(*inputs, *carried))
+            except JitkitError as error:
+                raise CaptureError(f"the result fails on the model's state ({state}): {first_line(error)}") from error
+            gap, carried = difference(actual[: len(expected)], expected), actual[len(expected) :]
+            if not gap.within(tolerances.of_conversion(original, tolerances.NEW_FILE)):
+                raise CaptureError(
+                    f"with its state ({state}) passed in and out, call {step + 1} differs by {gap}. Its code may treat "
+                    "the first calls apart. Keep the model in its own format."
+                )
+            largest = max(largest, gap.absolute)
+    return largest
 
 
 def _compare(
-    module: nn.Module, converted: Callable[..., Any], samples: Samples, guards: ShapeGuards, more: Sequence[Any]
+    module: nn.Module,
+    converted: Callable[..., Any],
+    samples: Samples,
+    guards: ShapeGuards,
+    more: Sequence[Any],
+    hold: bool,
 ) -> tuple[float, list[Finding]]:
     """The largest difference. Both run the same inputs in the same order, so that state between calls shows."""
     cheap = [each for each in guards if _elements(samples, *each) <= _MOST_ELEMENTS][:_MOST_GUARDS]
-    masked = padded(module, samples)
-    with evaluating(module):
+    masked, seen = padded(module, samples), seen_inputs(module)
+    with evaluating(module), held_noise(hold):
         trials = list(_trials(module, samples, cheap))
         trials += [Trial(masked, flat_outputs(run(module, masked)))] if masked else []
+        trials += [Trial(seen, flat_outputs(run(module, seen)))] if seen and samples.allows(seen) else []
         for inputs in more:
             trials += _trials(module, replace(samples, inputs=inputs), cheap, drawn=False)
-    largest, tolerance = 0.0, tolerances.of_conversion(module)
+    largest, tolerance = 0.0, tolerances.of_conversion(module, tolerances.NEW_FILE)
     for trial in trials:
         shapes = spelled_inputs(trial.inputs)
         try:
-            with torch.no_grad():
+            with torch.no_grad(), held_noise(hold):
                 actual = converted(*cloned(trial.inputs))
         except Exception as error:  # Each runtime has its own errors.
             raise CaptureError(
                 f"the result fails on inputs like {shapes}: {first_line(error)}\n{_cause(module, trial)}"
             ) from error
         gap = difference(flat_outputs(actual), trial.expected)
-        if not gap.within(tolerance):
+        if not gap.within(tolerance) and not (math.isfinite(gap.relative) and is_rounding(gap, module, trial.inputs)):
             raise CaptureError(
                 f"on inputs like {shapes} the result differs from it by {gap} (allowed: {tolerance:g}).\n"
                 f"{_cause(module, trial)}"
@@ -153,8 +198,8 @@ def _cause(module: nn.Module, trial: Trial) -> str:
             f"The model's code takes another path at {trial.guard}, and a graph would keep only one. "
             "Keep the model in its own format, or fix that size with --input-shape."
         )
-    with evaluating(module):
+    with evaluating(module), held_noise():
         first, second = (flat_outputs(run(module, trial.inputs)) for _ in range(2))
     if not difference(first, second).within(tolerances.CONVERSION):
-        return "The model gives other outputs each time: it is random in eval mode, or keeps state between calls."
+        return "The model gives other outputs each time: it keeps state between calls, or draws a rare kind of noise."
     return "If its code depends on the batch size, keep it in its own format; otherwise try another target format."

@@ -124,8 +124,8 @@ def _require_free(program: ExportedProgram, example: Example) -> None:
                 raise FixedAxisError(name, given.shape[axis])
         if not isinstance(given, Tensor) and given is not None and _is_fixed(value):
             raise CaptureError(
-                f"a graph of it would hold only for the input value {given!r}. Inputs that are floats, bools or "
-                "strings, and integers that choose a branch, cannot be converted: keep the model in its own format."
+                f"a graph of it would hold only for the input value {given!r}. Floats, bools, strings and integers "
+                "that choose a branch cannot stay inputs. A number can be fixed, as with --input-shape =16000."
             )
 
 

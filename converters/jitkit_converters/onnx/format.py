@@ -16,6 +16,7 @@ class Onnx(Format):
     suffixes = (".onnx",)
     first_bytes = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"  # The protobuf tags of ModelProto; any may come first.
     names_values = has_sessions = True
+    keeps_state = False
     opsets = range(11, 24)
     packages = ("onnx", "onnx-ir", "onnxscript", "onnxruntime", "onnxruntime-gpu")
 
@@ -32,7 +33,7 @@ class Onnx(Format):
     def export(self, capture: Any, path: Path, options: ExportOptions) -> list[Finding]:
         from jitkit_converters.onnx.export.writer import write
 
-        return write(capture, path, options.metadata, options.opset)
+        return write(capture, path, options)
 
     def write_free_batch(self, loaded: Loaded, path: Path, metadata: str | None) -> list[Finding]:
         from jitkit_converters.onnx.writeback.free_batch import write_free_batch
@@ -49,14 +50,16 @@ class Onnx(Format):
 
         (publish if len(list(staged.parent.iterdir())) > 1 else rename_all)(staged, target)
 
-    def open_runtime(self, path: Path) -> Callable[..., Any]:
-        session = self.open_session(path, None, True, ())
+    def open_runtime(self, path: Path, hold_noise: bool = False) -> Callable[..., Any]:
+        session = self.open_session(path, None, True, (), hold_noise)
         return lambda *inputs: session(*(leaf for leaf in tree_leaves(inputs) if leaf is not None))
 
-    def open_session(self, path: Path, device: torch.device | None, optimize: bool, outputs: Sequence[str]) -> Any:
+    def open_session(
+        self, path: Path, device: torch.device | None, optimize: bool, outputs: Sequence[str], hold_noise: bool = False
+    ) -> Any:
         from jitkit_converters.onnx.runtime import Session
 
-        return Session(path, device, optimize=optimize, outputs=outputs)
+        return Session(path, device, optimize=optimize, outputs=outputs, hold_noise=hold_noise)
 
     def check_runtime(self, installed: Mapping[str, str]) -> tuple[list[str], list[tuple[str, Any, str]]]:
         return check_providers(installed)

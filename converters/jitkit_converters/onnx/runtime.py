@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.onnx import noise
 from jitkit_converters.onnx.file import protos
 from jitkit_converters.onnx.ops.dtypes import DTYPES
 
@@ -21,7 +22,13 @@ class Session:
     """An ONNX file in onnxruntime, called as its module would be. Results are on the device of the first input."""
 
     def __init__(
-        self, path: Path, device: torch.device | None = None, *, optimize: bool = True, outputs: Sequence[str] = ()
+        self,
+        path: Path,
+        device: torch.device | None = None,
+        *,
+        optimize: bool = True,
+        outputs: Sequence[str] = (),
+        hold_noise: bool = False,
     ) -> None:
         """`outputs` names values of the graph to give in place of the file's own outputs."""
         onnxruntime.set_default_logger_severity(_QUIET)
@@ -34,7 +41,7 @@ class Session:
         lists_cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
         if device is not None and device.type == "cuda" and lists_cuda:
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
-        source = _with_outputs(path, outputs, options) if outputs else str(path)
+        source = _edited(path, outputs, hold_noise, options) if outputs or hold_noise else str(path)
         try:
             self._session = onnxruntime.InferenceSession(source, options, providers=providers)
         except Exception as error:  # onnxruntime's errors share no base class.
@@ -100,9 +107,12 @@ class _Memory:
         self.__cuda_array_interface__ = self.__array_interface__
 
 
-def _with_outputs(path: Path, outputs: Sequence[str], options: Any) -> bytes:
+def _edited(path: Path, outputs: Sequence[str], hold_noise: bool, options: Any) -> bytes:
     model = protos.parse(path)
-    del model.graph.output[:]
+    if hold_noise:
+        noise.hold_noise(model)
+    if outputs:
+        del model.graph.output[:]
     for name in outputs:
         model.graph.output.add(name=name)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))

@@ -29,7 +29,7 @@ class Pt2(Format):
 
         return write(capture, path, options.metadata)
 
-    def open_runtime(self, path: Path) -> Callable[..., Any]:
+    def open_runtime(self, path: Path, hold_noise: bool = False) -> Callable[..., Any]:
         from jitkit_converters.export.program import quiet
 
         with quiet(), path.open("rb") as file:

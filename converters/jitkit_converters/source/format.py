@@ -22,6 +22,6 @@ class Source(Format):
     def weights_file(self, path: Path) -> Path:
         return path.with_suffix(".safetensors")
 
-    def open_runtime(self, path: Path) -> Any:
+    def open_runtime(self, path: Path, hold_noise: bool = False) -> Any:
         with torch.random.fork_rng([]):
             return runpy.run_path(str(path))["load"]()

@@ -15,18 +15,23 @@ from jitkit.core.difference import difference
 from jitkit.core.state import find_state
 from jitkit.probing.batch import Batch, several_samples
 from jitkit.probing.independence import sample_dependence
-from jitkit.probing.running import outputs_of, run
+from jitkit.probing.noise import held_noise, held_outputs
+from jitkit.probing.running import outputs_of, run, tensors_in
 from jitkit_converters.errors import listed
 from jitkit_converters.torch_compat import tree_leaves
 
 _SAMPLES = 3
+_DROPOUT = {"bernoulli_", "native_dropout"}
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def check_eval_mode(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
     first = outputs_of(model, inputs)
     gap = max((difference(outputs_of(model, inputs, seed), first) for seed in (1, 2, 3)), key=lambda d: d.relative)
-    if not gap.within(tolerances.REPEATED_RUN):
+    with held_noise() as drawn:
+        outputs_of(model, inputs)
+    is_random = not gap.within(tolerances.REPEATED_RUN)
+    if is_random and drawn <= _DROPOUT:
         return "failed", (
             f"The same input gives outputs up to {gap.absolute:.3g} apart, so accuracies will vary from run to run. "
             "The model draws random numbers in eval mode, as dropout with training=True does. Export it again without."
@@ -37,6 +42,13 @@ def check_eval_mode(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
         run(ran, inputs)
     after = _state(ran)
     changed = [name for name in after if name not in before or difference(after[name], before[name]).absolute]
+    if not changed and (known := find_state(ran)):  # The rows of a batch may have moved copies of the state.
+        changed = [name for name in known.state_names or () if name in after]
+    if is_random and not changed:
+        return "note", (
+            f"The model draws noise in eval mode, so the same input gives outputs up to {gap.absolute:.3g} apart. In "
+            "a generator or a sampling policy that is by design; the other checks hold the noise equal."
+        )
     if not changed:
         return "passed", "The same input gives the same output, and no state changes."
     weights = {id(tensor) for tensors in (ran.parameters(), *batch_norms(ran, inputs)) for tensor in tensors}
@@ -79,6 +91,9 @@ def check_batching(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
         return "passed", f"A batch of {_SAMPLES} equals its samples run alone."
     if _time_comes_first(model, batch, tolerance):
         return "note", "The samples lie along the second axis, and are independent; the first axis is time."
+    alone = (tensors_in(held_outputs(model, batch.rows(index, 1).values)) for index in range(_SAMPLES))
+    if len({tuple(output.shape for output in outputs) for outputs in alone}) > 1:
+        return "note", "The size of the outputs depends on the sample, so a batch is not compared with single ones."
     how = "in shape" if gap == torch.inf else f"by {gap:.2g} of the largest value"
     return "failed", (
         f"A batch and its samples run alone differ {how}, so results depend on the batch size. The model mixes "
@@ -87,7 +102,7 @@ def check_batching(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
 
 
 def _gap_to_singles(model: nn.Module, batch: Batch) -> float:
-    return sample_dependence(lambda *inputs: outputs_of(model, inputs), batch)
+    return sample_dependence(lambda *inputs: held_outputs(model, inputs), batch)
 
 
 def _time_comes_first(model: nn.Module, batch: Batch, tolerance: float) -> bool:

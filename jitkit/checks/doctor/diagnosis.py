@@ -85,6 +85,11 @@ class Diagnosis:
             )
         if problems:
             return "failed", " ".join(problems)
+        if found.sizing:
+            return "note", (
+                f"No gradient reaches {listed(found.sizing, 3)}, which set the size of the outputs, so training leaves "
+                "them as they are. All others that these inputs use get a finite gradient."
+            )
         if found.other_branch:
             return "note", (
                 f"These inputs take a branch that does not use {listed(found.other_branch, 3)}. All others get a "

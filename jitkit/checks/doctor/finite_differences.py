@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jitkit.checks.doctor.precision import Float64, widened
 from jitkit.core.isolation import unchanged
 from jitkit.core.tolerances import FINITE_DIFFERENCES as TOLERANCE
+from jitkit.probing.precision import Float64, widened
 from jitkit.probing.running import tensors_in
 from jitkit_converters.torch_compat import tree_map_only
 
@@ -31,12 +31,12 @@ def is_large(model: nn.Module) -> bool:
     return sum(parameter.numel() for parameter in model.parameters()) > _LARGE_MODEL
 
 
-def jittered(model: nn.Module, share: float, seed: int) -> nn.Module:
+def jittered(model: nn.Module, share: float, seed: int, only: Sequence[str] | None = None) -> nn.Module:
     """A copy whose trained weights have each moved by about `share` of their usual size."""
     moved, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for parameter in moved.parameters():
-            if parameter.requires_grad:
+        for name, parameter in moved.named_parameters():
+            if parameter.requires_grad and (only is None or name in only):
                 noise = torch.randn(parameter.shape, generator=generator).to(parameter)
                 parameter.add_(noise, alpha=_size(parameter) * share)
     return moved

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from jitkit.checks.doctor.finite_differences import IncomparableError, compare_with_differences, float_outputs
+from jitkit.checks.doctor.finite_differences import IncomparableError, compare_with_differences, float_outputs, jittered
 from jitkit.core.autograd import reached_leaves
 from jitkit.core.isolation import unchanged
 from jitkit.core.state import name_of
 from jitkit.probing.inputs import runnable_inputs
-from jitkit.probing.running import as_inputs, failure_on, run
+from jitkit.probing.noise import held_outputs
+from jitkit.probing.running import as_inputs, failure_on, run, tensors_in
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.export.errors import first_line
 from jitkit_converters.torch_compat import TorchDispatchMode, tree_leaves
@@ -35,6 +37,8 @@ class GradientCheck:
     """The largest relative gap to finite differences; None if they were not taken."""
     skipped: str | None = None
     """Why they were not."""
+    sizing: tuple[str, ...] = ()
+    """Parameters without a gradient that set the size of the outputs, as a predictor of durations does."""
 
     @property
     def ok(self) -> bool:
@@ -55,6 +59,9 @@ def check_gradients(model: nn.Module, inputs: Any = None, *, seed: int = 0) -> G
     use = _Use()
     result = _backward(model, inputs, trained, training, seed, use)
     left_out = {*result.no_gradient, *result.other_branch}
+    if used := [name for name in result.no_gradient if id(trained[name]) in use.order]:
+        sizing = used if _set_sizes(model, inputs, used, seed) else []
+        result = replace(result, no_gradient=_without(result.no_gradient, sizing), sizing=tuple(sizing))
     names = sorted(_without(trained, left_out), key=lambda name: use.order.get(id(trained[name]), 0))
     if result.not_finite or not names:
         return replace(result, skipped="there are no finite gradients to compare")
@@ -95,6 +102,17 @@ def _backward(
     branches = use.decides or any(map(_is_switch, inputs))
     elsewhere = [name for name in missed if branches and id(trained[name]) not in use.order]
     return GradientCheck(_without(missed, elsewhere), tuple(not_finite), other_branch=tuple(elsewhere))
+
+
+def _set_sizes(model: nn.Module, inputs: tuple[Any, ...], names: list[str], seed: int) -> bool:
+    """Whether moving these parameters alone changes the shapes of the outputs."""
+
+    def shapes(module: nn.Module) -> list[torch.Size]:
+        return [output.shape for output in tensors_in(held_outputs(module, inputs))]
+
+    with suppress(Exception):  # Stored code can raise anything.
+        return any(shapes(jittered(model, share, seed, names)) != shapes(model) for share in (0.1, 0.3))
+    return False
 
 
 def _is_finite(gradient: Tensor) -> bool:

@@ -14,12 +14,14 @@ from jitkit.checks.doctor.verdict import Outcome
 from jitkit.core.difference import difference
 from jitkit.core.isolation import unchanged
 from jitkit.probing.batch import Batch, several_samples
+from jitkit.probing.noise import draws_noise, held_noise, held_outputs
 from jitkit.probing.outputs import OutputSpec, find_output
 from jitkit.probing.running import cloned, failure_on, outputs_of, run
 from jitkit_converters.errors import JitkitError
 
 _SAMPLES = 4
 _RATES = (1e-3, 1e-2, 1e-4, 1e-1)
+_LOW_RATES = (1e-5, 1e-6)
 _STEPS = 100
 _PATIENCE = 15
 _PATCHES = 7
@@ -44,9 +46,14 @@ def check_fitting(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Outco
             "The model gives the same output for every input and cannot learn otherwise: a layer is dead or "
             "saturated, or its weights are all zero. Start from other weights."
         )
-    if how := _fit(model, _nearby_outputs(model, inputs, seed), training=False):
-        limit = " It does not learn arbitrary labels, which matters if it is a classifier." if spec else ""
-        return "note" if spec else "passed", f"It learns the outputs of nearby weights {how}.{limit}"
+    # A steep model is thrown off by the usual rates, and so is its target by the usual distance.
+    for share, rates in ((0.1, _RATES), (1e-3, _LOW_RATES)):
+        goal = _nearby_outputs(model, inputs, seed, share)
+        if goal is None:
+            return "note", "The size of the outputs changes with the weights, so there is no fixed target to learn."
+        if how := _fit(model, goal, False, rates):
+            limit = " It does not learn arbitrary labels, which matters if it is a classifier." if spec else ""
+            return "note" if spec else "passed", f"It learns the outputs of nearby weights {how}.{limit}"
     return "failed", (
         "The loss on one small batch does not fall far enough at any of several rates of Adam. "
         "Look at the gradient checks above, and at --input-shape."
@@ -92,26 +99,31 @@ def _labels(model: nn.Module, inputs: tuple[Any, ...], spec: OutputSpec) -> Goal
     return goal
 
 
-def _nearby_outputs(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Goal:
-    """Targets that are surely within reach, whatever the outputs mean."""
+def _nearby_outputs(model: nn.Module, inputs: tuple[Any, ...], seed: int, share: float) -> Goal | None:
+    """Targets that are surely within reach, whatever the outputs mean; None if they have another size."""
 
     def flat(outputs: Any) -> Tensor:
         return torch.cat([output.float().reshape(-1) for output in float_outputs(outputs)]).nan_to_num(0, 0, 0)
 
-    target = flat(outputs_of(jittered(model, 0.1, seed), inputs))
-    start = (flat(outputs_of(model, inputs)) - target).square().mean()
+    hold = draws_noise(model, inputs)
+    target, now = (flat(held_outputs(each, inputs)) for each in (jittered(model, share, seed), model))
+    if target.shape != now.shape:
+        return None
+    start = (now - target).square().mean()
 
     def goal(trained: nn.Module) -> tuple[Tensor, bool]:
-        loss = (flat(run(trained, inputs)) - target).square().mean() / start
+        with held_noise(hold):
+            outputs = flat(run(trained, inputs))
+        loss = (outputs - target).square().mean() / start if outputs.shape == target.shape else start * torch.nan
         return loss, bool(loss < 0.25)
 
     return goal
 
 
-def _fit(model: nn.Module, goal: Goal, training: bool) -> str | None:
+def _fit(model: nn.Module, goal: Goal, training: bool, rates: tuple[float, ...] = _RATES) -> str | None:
     """How a copy of the model reached the goal, if it did."""
     # A high rate collapses a large model, and each step is dear there.
-    for rate in sorted(_RATES)[:2] if is_large(model) else _RATES:
+    for rate in sorted(rates)[:2] if is_large(model) else rates:
         trained, losses = copy.deepcopy(model).train(training), []
         optimizer = torch.optim.Adam([p for p in trained.parameters() if p.requires_grad], rate)
         for step in range(_STEPS + 1):

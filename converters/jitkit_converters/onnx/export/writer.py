@@ -12,6 +12,7 @@ import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common as passes
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from jitkit_converters.export.errors import CaptureError, causes, first_line
 from jitkit_converters.export.names import unused
@@ -21,24 +22,27 @@ from jitkit_converters.onnx.export.attention import prepare_attention
 from jitkit_converters.onnx.export.checks import enforce_checks
 from jitkit_converters.onnx.export.opsets import EXPORTED, lower
 from jitkit_converters.onnx.export.translations import TRANSLATIONS
-from jitkit_converters.protocol import Finding
+from jitkit_converters.protocol import ExportOptions, Finding
 from jitkit_converters.torch_compat import MappingKey, tree_flatten_with_path, type_promotion_without_new_symbols
 
 aten = torch.ops.aten
 _LARGEST_INLINE = 2**31 - 2**26  # Protobuf's limit, less room for the graph.
 
 
-def write(capture: Capture, path: Path, metadata: str | None, opset: int | None = None) -> list[Finding]:
-    opset = opset or EXPORTED
+def write(capture: Capture, path: Path, options: ExportOptions) -> list[Finding]:
+    opset, dropouts = options.opset or EXPORTED, _dropouts(capture.program)
+    # In the exported graph, dropout that is on by design could not be told from that which is only kept for training.
+    idle = [] if any(node.args[2] for node in dropouts) else dropouts
     with quiet():
         enforce_checks(capture.program)
         for module in graph_modules(capture.program.graph_module):
             prepare_attention(module)
         branches = capture.program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond)
-        with _dropout_switched_on(capture.program), type_promotion_without_new_symbols() if branches else nullcontext():
+        with _switched_on(idle), type_promotion_without_new_symbols() if branches else nullcontext():
             model = _translate(capture, max(opset, EXPORTED))
         _tidy_around_weights(model, capture.program.state_dict)
-        _switch_off_dropout(model)
+        if idle:
+            _switch_off_dropout(model)
         lower(model, opset)
         _name_interface(model, capture)
     # The exporter's notes hold stack traces, with paths of this machine.
@@ -46,11 +50,14 @@ def write(capture: Capture, path: Path, metadata: str | None, opset: int | None 
     for value in _values(model):
         value.metadata_props.clear()
     model.metadata_props.clear()
-    if metadata is not None:
-        model.metadata_props["jitkit"] = metadata
+    model.metadata_props.update(options.notes)
+    if options.metadata is not None:
+        model.metadata_props["jitkit"] = options.metadata
     model.producer_name, model.producer_version = "jitkit", None
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     _save_checked(model, path)
+    if not idle and not all(node.args[2] for node in dropouts):
+        return [Finding("training_code_lost", "The new file keeps only the dropout that is on in eval mode.")]
     return []
 
 
@@ -63,19 +70,22 @@ def _save_checked(model: ir.Model, path: Path) -> None:
         raise CaptureError(f"the result does not pass ONNX's checker: {first_line(error)}") from error
 
 
+def _dropouts(program: ExportedProgram) -> list[Node]:
+    nodes = (node for module in graph_modules(program.graph_module) for node in module.graph.nodes)
+    return [
+        node for node in nodes if node.target in (aten.dropout.default, aten.dropout_.default) and 0 < node.args[1] < 1
+    ]
+
+
 @contextmanager
-def _dropout_switched_on(program: ExportedProgram) -> Iterator[None]:
+def _switched_on(idle: list[Node]) -> Iterator[None]:
     """The exporter removes dropout that is off, and then the file would train without it."""
-    targets = (aten.dropout.default, aten.dropout_.default)
-    graphs = graph_modules(program.graph_module)
-    dropouts = [node for module in graphs for node in module.graph.nodes if node.target in targets]
-    idle = [node for node in dropouts if 0 < node.args[1] < 1 and not node.args[2]]
 
     def switch(on: bool) -> None:
         for node in idle:
-            node.target = targets[0]  # Switched on, the in-place form would be spelled out with random numbers.
+            node.target = aten.dropout.default  # Switched on, the in-place form would be spelled out with noise.
             node.update_arg(2, on)
-        for module in graphs:
+        for module in {node.graph.owning_module for node in idle}:
             module.recompile()
 
     switch(True)

@@ -1,18 +1,31 @@
-"""Running a model in float64, even where its code names another dtype."""
+"""Running a model in float64, even where its code names another dtype, to see how much of a result is rounding."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from jitkit.core import tolerances
+from jitkit.core.difference import Difference, difference
+from jitkit.probing.noise import held_outputs
 from jitkit_converters.torch_compat import TorchDispatchMode, schema_of, tree_map
 
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
     torch.complex64: torch.complex128,
 }
+
+
+def is_rounding(gap: Difference, module: nn.Module, inputs: tuple[Any, ...]) -> bool:
+    """Whether two runtimes may be this far apart, given how far the model's own outputs are from those in float64."""
+    with suppress(Exception):  # Not every operator has a kernel for float64.
+        with Float64():
+            exact = held_outputs(module, tree_map(widened, inputs))
+        return gap.within(tolerances.TIMES_ROUNDING * difference(held_outputs(module, inputs), exact).relative)
+    return False
 
 
 def widened(value: Any) -> Any:
