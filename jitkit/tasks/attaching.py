@@ -7,7 +7,7 @@ import inspect
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -121,7 +121,7 @@ def _extend(model: nn.Module, head: PooledHead) -> None:
 
     @functools.wraps(backbone.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        layer, outputs = self.get_submodule(path), backbone.forward(self, *args, **kwargs)
+        layer, outputs = cast(PooledHead, self.get_submodule(path)), backbone.forward(self, *args, **kwargs)
         inputs = inspect.signature(backbone.forward).bind(self, *args, **kwargs).args[1:] if kwargs else args
         return layer(layer.features(outputs, inputs).to(layer.weight.dtype))
 
