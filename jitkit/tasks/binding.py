@@ -63,7 +63,7 @@ def bind(
             raise JitkitError(f"{source.source} has an empty split.")
     preprocessor, saved = infer_preprocessor(model, sources[0], options, progress), metadata_of(model)
     probe, known = preprocessor.probe(sources[0], device_of(model)), sources if labelled else ()
-    if options.config and not saved.classes:
+    if options.config and not (saved.classes or saved.loss or saved.normalization):
         saved = replace(saved, classes=_stated_classes(model, probe, () if new_head else known, options, progress))
     if new_head is not None:
         new_head = replace(new_head, old_classes=saved.classes)
