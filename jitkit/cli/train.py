@@ -59,7 +59,7 @@ def train(
     from jitkit.core.atomic import check_writable
     from jitkit.core.state import metadata_of
     from jitkit.data.reading import load_data
-    from jitkit.modalities.image.statements import recorded_reading
+    from jitkit.data.settings import recorded_reading
     from jitkit.modalities.options import Options
     from jitkit.model import findings_of, load
     from jitkit.reports.curves import logged_to

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -99,6 +99,16 @@ class Classification(ScoreTask):
     def absent_classes(self, train: Source) -> list[int]:
         counts = self._counts(train)
         return [] if counts is None else (counts == 0).nonzero()[:, 0].tolist()
+
+    def for_training(self, train: Source, smoothing: float, weights: str | Sequence[float] | None) -> Self:
+        alike = isinstance(train, Split) and train.labels.dim() == 1 and len(train.labels.unique()) == 1
+        if alike and len(self.classes or ()) < 2:
+            raise JitkitError(
+                f"All training samples of {train.source} are of one class, {self.name_of(int(train.labels[0]))}, so "
+                "there is nothing to tell apart. Pass the folder that holds all classes, or name a table of labels "
+                "with --labels FILE."
+            )
+        return super().for_training(train, smoothing, weights)
 
     def warnings(self, model: nn.Module, train: Source) -> Iterator[str]:
         if (counts := self._counts(train)) is None:
