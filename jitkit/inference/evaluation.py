@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from jitkit.core.devices import explaining_memory
-from jitkit.core.isolation import evaluating
+from jitkit.core.isolation import evaluating, state_kept
 from jitkit.core.progress import Progress
 from jitkit.core.results import Evaluation
 from jitkit.core.sections import Figure, Section
@@ -93,7 +93,8 @@ def measure_data(runtime: Runtime, data: DataLike, options: Options, batch_size:
 
 def measure_source(runtime: Runtime, binding: Binding, source: Source, batch_size: int) -> Measured:
     batches = binding.batches(source, runtime.model, batch_size)
-    with evaluating(runtime.model), explaining_memory(batches.size):
+    in_order = not isinstance(source, Split)
+    with evaluating(runtime.model), state_kept(runtime.model, in_order), explaining_memory(batches.size):
         result = accumulate(forward_of(runtime, binding.task, len(batches)), batches.epoch(), binding.task).result()
     normalization = binding.preprocessor.choices().get("--normalize")
     result = replace(result, runtime=runtime.name, device=str(runtime.device), normalization=normalization)

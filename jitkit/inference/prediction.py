@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from jitkit.core.devices import device_of, explaining_memory
-from jitkit.core.isolation import evaluating
+from jitkit.core.isolation import evaluating, state_kept
 from jitkit.core.progress import Progress
 from jitkit.core.results import Prediction
 from jitkit.core.state import metadata_of, name_of
@@ -57,7 +57,7 @@ def predict(
         batches = replace(binding, preprocessor=preprocessor).batches(split, opened.model, batch_size)
         assert isinstance(batches, SplitBatches)
         pieces = positions.split(batch_size)
-        with evaluating(opened.model), explaining_memory(batch_size):
+        with evaluating(opened.model), state_kept(opened.model), explaining_memory(batch_size):
             forward = forward_of(opened, binding.task, len(pieces))
             for piece, prepared in zip(pieces, batches.prepared(pieces), strict=True):
                 outputs, names = forward(*prepared.inputs), [split.locate(position) for position in piece.tolist()]
