@@ -11,7 +11,6 @@ from torch import nn
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
 from jitkit.core.state import find_state, name_of
-from jitkit.data.settings import recorded_reading as recorded_reading
 from jitkit.modalities.configuration import documents_of
 from jitkit.modalities.image.layout import Layout
 from jitkit.modalities.image.normalization import PRESETS, Normalization, asked_normalization, named_normalization
