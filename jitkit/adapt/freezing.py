@@ -13,7 +13,7 @@ from jitkit_converters.errors import JitkitError, listed
 def aliases_of(model: nn.Module) -> dict[str, str]:
     """The second names of tensors that an exporter named."""
     state = find_state(model)
-    return dict(getattr(state.loaded, "aliases", {})) if state else {}
+    return dict(state.loaded.aliases) if state else {}
 
 
 def matches(pattern: str, *names: str) -> bool:

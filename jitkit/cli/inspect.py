@@ -124,7 +124,11 @@ def _show_layers(layers: Sequence[Layer], everything: bool) -> None:
 
 def _show_parameters(found: Inspection, everything: bool) -> None:
     rows = [[w.name, _shape(w.shape), w.dtype, "yes" if w.trainable else "no"] for w in found.parameters]
-    _table(("Parameter", "Shape", "Dtype", "Trains"), rows, "", everything)
+    header = ["Parameter", "Shape", "Dtype", "Trains"]
+    if any(weight.alias for weight in found.parameters):
+        header.append("Also called")
+        rows = [[*row, weight.alias or ""] for row, weight in zip(rows, found.parameters, strict=True)]
+    _table(header, rows, "", everything)
     total = sum(math.prod(weight.shape) for weight in found.parameters)
     trained = sum(math.prod(weight.shape) for weight in found.parameters if weight.trainable)
     output.say(f"{total:,} values in {len(rows):,} tensor(s); {trained:,} train." if rows else "\nNo parameters.")

@@ -10,6 +10,7 @@ from jitkit_converters.onnx.codegen.module import module_for
 from jitkit_converters.onnx.file import external_data, protos, tensors
 from jitkit_converters.onnx.file.signature import signature_of, unsupported_values
 from jitkit_converters.onnx.passes.building import Builder
+from jitkit_converters.onnx.passes.layer_names import layer_names
 from jitkit_converters.onnx.passes.plan import plan_for, tolerance
 from jitkit_converters.onnx.writeback.source_file import METADATA_KEY, OnnxSourceFile, Place
 from jitkit_converters.protocol import Loaded
@@ -55,8 +56,17 @@ def _load(model: ModelProto, path: Path) -> Loaded:
             kept[index] = tensor_at[index] if index in tensor_at else builder.tensor(proto)
     metadata = next((protos.text(entry.value) for entry in model.metadata_props if entry.key == METADATA_KEY), None)
     program = Program(plan)
+    aliases = layer_names(plan.graph, protos.sites(model), state)
     source_file = OnnxSourceFile(
-        model.SerializeToString(), program, places, kept, slots, tuple(findings), metadata, tolerance(plan, stored)
+        model.SerializeToString(),
+        program,
+        places,
+        kept,
+        slots,
+        tuple(findings),
+        metadata,
+        tolerance(plan, stored),
+        aliases,
     )
     return source_file.loaded(module_for(program, state))
 

@@ -100,7 +100,8 @@ def inspect_file(path: Path, input_shapes: GivenShapes = None) -> Inspection:
 def _as_loaded(file: Description, model: nn.Module) -> Description:
     loaded = state_of(model).loaded
     tensors = [
-        TensorSummary(name, tuple(p.shape), _named(p.dtype), p.requires_grad) for name, p in model.named_parameters()
+        TensorSummary(name, tuple(p.shape), _named(p.dtype), p.requires_grad, loaded.aliases.get(name))
+        for name, p in model.named_parameters()
     ]
     metadata = {**file.metadata, **({"jitkit": loaded.metadata} if loaded.metadata else {})}
     return replace(file, signature=loaded.signature, tensors=tuple(tensors), metadata=metadata)

@@ -47,6 +47,7 @@ class Program:
         """The node that each line of the source computes."""
         self.buffers = writer.buffers
         """The constants that the code expects in its module."""
+        self.scopes = naming.scopes_of([*plan.roles.weights, *plan.roles.statistics])
         self.namespace = writer.namespace
         exec(compile(self.source, "<onnx graph>", "exec"), self.namespace)
         self.function: Callable[..., tuple[Any, ...]] = self.namespace["forward"]

@@ -38,9 +38,14 @@ def module_for(program: Program, state: Mapping[str, Tensor]) -> nn.Module:
     OnnxModule.forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     module = OnnxModule()
     for name, tensor in state.items():
-        naming.put(module, name, nn.Parameter(tensor) if name in program.plan.roles.weights else tensor)
+        naming.put(module, name, as_held(program, name, tensor))
     install(module, program)
     return module.eval()
+
+
+def as_held(program: Program, name: str, tensor: Tensor) -> Tensor:
+    roles = program.plan.roles
+    return nn.Parameter(tensor, name not in roles.fixed) if name in roles.weights else tensor
 
 
 def install(module: nn.Module, program: Program) -> None:
@@ -55,6 +60,7 @@ def install(module: nn.Module, program: Program) -> None:
 
 def run(program: Program, module: nn.Module, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
     specs = program.plan.signature.inputs
+    naming.prepare_scopes(module, program.scopes)
     if named or len(inputs) != len(specs):
         inputs = _bind(specs, inputs, named)
     values = [

@@ -5,17 +5,37 @@ refuses names that ONNX allows, such as `training`, `a..b`, or both `a` and `a.b
 """
 
 import itertools
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
-from jitkit_converters.torch_compat import own_buffers, own_modules, own_parameters
+from jitkit_converters.errors import JitkitError, printable
+from jitkit_converters.torch_compat import (
+    forward_pre_hooks,
+    has_hooks,
+    hook_count,
+    own_buffers,
+    own_modules,
+    own_parameters,
+)
 
 CONSTANT = "_onnx_constant_"
 """How the names of buffers start that are no part of the model's state."""
 
+Scopes = dict[str, "Scopes"]
+
 _MAX_DEPTH = 32
+_WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
+_ONE_GRAPH = "An ONNX model runs as one graph, and its submodules only hold its tensors."
+_WAYS_OUT = (
+    "Use --new-head (new_head=True) for another last layer, jitkit.intermediates for inner values, and "
+    "torch.nn.utils.parametrize to change a weight; or convert the model to .py, whose layers are real modules."
+)
 
 
 class Scope(nn.Module):
@@ -27,6 +47,9 @@ class Scope(nn.Module):
         else:
             super().__setattr__(name, value)
 
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        _refuse("A submodule cannot be called")
+
     def extra_repr(self) -> str:
         tensors = {**own_parameters(self), **own_buffers(self)}
         shown = [(name, tensor) for name, tensor in tensors.items() if not name.startswith(CONSTANT)]
@@ -36,6 +59,37 @@ class Scope(nn.Module):
 def path(name: str) -> tuple[str, ...]:
     # torch drops an empty first component, and walks submodules by recursion.
     return (name,) if name.startswith(".") else tuple(name.split(".", _MAX_DEPTH))
+
+
+def scopes_of(names: Iterable[str]) -> Scopes:
+    """The tree of submodules that hold these tensors."""
+    tree: Scopes = {}
+    for name in names:
+        level = tree
+        for parent in path(name)[:-1]:
+            level = level.setdefault(parent, {})
+    return tree
+
+
+def prepare_scopes(holder: nn.Module, scopes: Scopes, prefix: str = "") -> None:
+    """Run the hooks that only compute a weight, and refuse whatever else the graph would pass by."""
+    children = own_modules(holder)
+    for name, inner in scopes.items():
+        scope = children.get(name)
+        if not isinstance(scope, Scope) or "forward" in vars(scope):
+            _refuse(f"{printable(prefix + name)} has been replaced, and the replacement would never run")
+        if has_hooks(scope):
+            hooks = [hook for hook in forward_pre_hooks(scope).values() if isinstance(hook, _WEIGHT_HOOKS)]
+            if len(hooks) < hook_count(scope):
+                _refuse(f"{printable(prefix + name)} has a hook, which would never run")
+            for hook in hooks:
+                hook(scope, ())
+        if inner:
+            prepare_scopes(scope, inner, f"{prefix}{name}.")
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise JitkitError(f"{problem}. {_ONE_GRAPH}\n{_WAYS_OUT}")
 
 
 def put(root: nn.Module, name: str, tensor: Tensor) -> None:

@@ -41,6 +41,11 @@ def silu(x: Tensor) -> Tensor:
     return F.silu(x)
 
 
+def phase(imaginary: Tensor, real: Tensor) -> Tensor:
+    """0 for 0/0. In silence torch's FFT gives exact zeros, where a runtime's own gives rounding noise and no NaN."""
+    return (imaginary / torch.where((real == 0) & (imaginary == 0), 1, real)).atan()
+
+
 def softmax_or_zeros(x: Tensor, *, axis: int) -> Tensor:
     """Zeros for a row that is masked out. Replacing its NaNs afterwards, as the file does, leaves NaN gradients."""
     hidden = x.isneginf().all(axis, keepdim=True)
@@ -81,6 +86,7 @@ class _Matcher:
     def fused(self, node: Node) -> Node | None:
         rules = {
             "Add": (self._affine_norm, self._linear),
+            "Atan": (self._phase,),
             "Div": (self._norm,),
             "Mul": (self._gelu, self._silu),
             "MatMul": (self._attention,),
@@ -162,6 +168,10 @@ class _Matcher:
                 if erf and (scaled := self._scaled(erf.inputs[0], math.sqrt(0.5))) and scaled[0] in factors:
                     return _call(node, erf_gelu, scaled[0])
         return None
+
+    def _phase(self, node: Node) -> Node | None:
+        ratio = self._made(node.inputs[0], "Div")
+        return ratio and _call(node, phase, *ratio.inputs)
 
     def _silu(self, node: Node) -> Node | None:
         return next((_call(node, silu, x) for gate, x in self._either(node, "Sigmoid") if gate.inputs == (x,)), None)

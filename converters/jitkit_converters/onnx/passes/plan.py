@@ -8,6 +8,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from jitkit_converters.errors import listed
+from jitkit_converters.learned.places import fixed_finding, left_out_finding
 from jitkit_converters.onnx.passes import batch_literals, constant_folding, quantized, weights
 from jitkit_converters.onnx.passes.building import Stored
 from jitkit_converters.onnx.passes.graph import Graph, Node
@@ -91,6 +92,8 @@ def _findings(plan: Plan) -> Iterator[Finding]:
             f"The exporter merged {_some(reversed(list(roles.aliases)))} into other tensors of equal values. "
             "They train apart, and saving gives each a tensor of its own in place of its Identity node.",
         )
+    yield from fixed_finding({name: what for name, what in roles.fixed.items() if name in roles.weights})
+    yield from left_out_finding(roles.left_out)
     if roles.shared:
         yield Finding("shared_weights", f"Several nodes read {_some(roles.shared)}. Each stays one parameter.")
     if roles.qparams:

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from jitkit_converters.learned.places import fixed_tensors
 from jitkit_converters.onnx.passes import control, quantized
+from jitkit_converters.onnx.passes.dataflow import steps_of
 from jitkit_converters.onnx.passes.graph import INITIAL_STATES, VIEWS, Graph, Node, Reference
 
 
@@ -64,6 +66,10 @@ class Roles:
     """Weights that several nodes read."""
     packed: tuple[str, ...]
     """Weights in a type that cannot be trained."""
+    fixed: Mapping[str, str]
+    """Those of `weights` that do not look learned after all, each with what it seems to be."""
+    left_out: tuple[str, ...]
+    """Grids and strides that are constants, though they are used as weights are."""
 
 
 def roles_of(graph: Graph, tensors: Mapping[str, Tensor], takes_images: bool) -> Roles:
@@ -92,8 +98,19 @@ def roles_of(graph: Graph, tensors: Mapping[str, Tensor], takes_images: bool) ->
                 qparams[name] = found
         elif uses[name] & (Use.WEIGHT | Use.LOOKED_UP) and tensor.itemsize == 1 and tensor.dtype != torch.bool:
             packed.append(name)
-    shared = tuple(name for name in weights if analysis.readers[name] > 1)
-    return Roles(frozenset(weights), frozenset(statistics), aliases, qparams, shared, tuple(packed))
+    loose = [
+        name for name, tensor in tensors.items() if uses[name] & (Use.ADDED | Use.MULTIPLIED) and _is_float(tensor)
+    ]
+    left_out = [name for name in loose if _is_coordinates(tensors[name]) and name not in weights]
+    varying = graph.varying()
+    values = {
+        name: qparams[name].to_floats(candidates[name]) if name in qparams else candidates[name] for name in weights
+    }
+    fixed = fixed_tensors(list(steps_of(graph, varying)), graph.inputs, varying, values)
+    shared = tuple(name for name in weights if analysis.readers[name] > 1 and name not in fixed)
+    return Roles(
+        frozenset(weights), frozenset(statistics), aliases, qparams, shared, tuple(packed), fixed, tuple(left_out)
+    )
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.onnx.codegen import naming
 from jitkit_converters.onnx.codegen.lowering import Program
-from jitkit_converters.onnx.codegen.module import install
+from jitkit_converters.onnx.codegen.module import as_held, install
 from jitkit_converters.onnx.file import external_data, protos, tensors
 from jitkit_converters.onnx.file.protos import Site
 from jitkit_converters.onnx.ops.dtypes import DTYPES
@@ -50,15 +50,15 @@ class OnnxSourceFile:
     findings: tuple[Finding, ...]
     metadata: str | None
     tolerance: float
+    aliases: Mapping[str, str]
     new_inputs: Mapping[tuple[int, int], Tensor] = field(default_factory=dict)
     """Constants that have changed, by the site of their node and the index of their input."""
     format: str = "onnx"
 
     def loaded(self, module: nn.Module) -> Loaded:
         plan = self.program.plan
-        return Loaded(
-            module, plan.signature, self, self.findings, self.metadata, None, plan.fixed_batch, self.tolerance
-        )
+        fields = (self.findings, self.metadata, None, plan.fixed_batch, self.tolerance)
+        return Loaded(module, plan.signature, self, *fields, aliases=self.aliases)
 
     def write(self, module: nn.Module, path: Path, metadata: str | None) -> list[Finding]:
         return self.write_edited(module, path, metadata, lambda model, sites: None)
@@ -67,6 +67,7 @@ class OnnxSourceFile:
         self, module: nn.Module, path: Path, metadata: str | None, edit: Callable[[ModelProto, list[Site]], None]
     ) -> list[Finding]:
         """`write`, with a last change to the model. `edit` also gets its nodes by their sites."""
+        naming.prepare_scopes(module, self.program.scopes)
         model = ModelProto.FromString(self.skeleton)
         slots, sites = protos.slots(model), protos.sites(model)
         values = {name: self._saved(module, name) for name in self.places}
@@ -93,7 +94,7 @@ class OnnxSourceFile:
         program, places = Program(plan), dict(self.places)
         for name, tensor in tensors.items():
             value = tensor.detach().to(fetch(module, naming.path(name)), copy=True)
-            naming.put(module, name, nn.Parameter(value) if name in plan.roles.weights else value)
+            naming.put(module, name, as_held(program, name, value))
             places[name] = replace(places[name], shape=tuple(tensor.shape))
         install(module, program)
         replaced = {self.slots.get(name) for name in tensors}

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.utils import prune
 
 import jitkit
 from jitkit_converters.errors import JitkitError
@@ -197,3 +198,22 @@ def test_gradients_reach_inner_values(tmp_path):
     assert Session(tmp_path / "model.onnx", outputs=["features", "y"])(torch.ones(1, 4))[0].tolist() == [[1] * 4]
     with pytest.raises(JitkitError, match=r"no value named 'feature'.*features"):
         intermediates(loaded, ["feature"])
+
+
+def test_hooks_and_replaced_submodules_run_or_are_refused(tmp_path):
+    path = write_model(tmp_path, 'g (float[n,4] x) => (float[n,2] y) { y = MatMul(x, "fc.w") }', {"fc.w": (4, 2)})
+    module, x = read(path).module, torch.randn(3, 4)
+    prune.l1_unstructured(module.fc, "w", 0.5)
+    module.fc.w_orig.data *= 2
+    torch.testing.assert_close(module(x), x @ (module.fc.w_orig * module.fc.w_mask))
+    with module.fc.register_forward_hook(print), pytest.raises(JitkitError, match="fc has a hook"):
+        module(x)
+    module.fc = torch.nn.Linear(4, 2)
+    with pytest.raises(JitkitError, match="fc has been replaced"):
+        module(x)
+
+
+def test_the_phase_of_silence_is_zero(tmp_path):
+    path = write_model(tmp_path, "g (float[n] a, float[n] b) => (float[n] y) { r = Div(a, b) y = Atan(r) }")
+    phases = read(path).module(torch.tensor([0.0, 1, 1]), torch.tensor([0.0, 0, -1]))
+    torch.testing.assert_close(phases, torch.tensor([0, torch.pi / 2, -torch.pi / 4]))

@@ -1,0 +1,125 @@
+"""Values that follow a formula, which training would never have left so exact."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LUMA = (0.299, 0.587, 0.114)
+_ROUNDING = 1e-2
+"""Generous enough for bfloat16."""
+_SAMPLED = 64
+_LONGEST_PERIOD = 32
+_MOST_VALUES = 2**18
+
+
+def formula_of(tensor: Tensor) -> str | None:
+    """What a tensor is by its values alone, wherever it is used."""
+    values = tensor.squeeze()
+    if values.ndim == 1:
+        return _vector_formula(_array(values))
+    if values.ndim == 0 or not values.numel():
+        return None
+    rows = values.flatten(1)
+    if any(_is_trigonometric(each[::step]) for each in (rows, rows.T) for step in (1, 2)):
+        return "a Fourier basis or another table of sines"
+    if any(map(_is_filter_bank, (rows, rows.T))):
+        return "a mel or other filter bank"
+    if tensor.ndim > 2 and tensor.shape[1] == 1 and _is_one_filter(tensor.flatten(1)):
+        return "one filter for all channels"
+    is_colour = rows.shape == (3, 3) and any(_is_luma(_array(each)) for each in (rows[0], rows[:, 0]))
+    return "a colour conversion" if is_colour else None
+
+
+def is_ramp(tensor: Tensor) -> bool:
+    values = tensor.squeeze()
+    if values.ndim != 1 or len(values) < 3:
+        return False
+    steps = np.diff(_array(values))
+    return bool(steps[0] and np.abs(steps - steps[0]).max() <= _ROUNDING * abs(steps[0]))
+
+
+def is_diagonal(tensor: Tensor, grouped: bool) -> bool:
+    """Whether, as a layer's weight, it only scales and reorders the channels."""
+    if grouped:
+        return tensor.numel() == len(tensor)
+    rows = tensor.squeeze()
+    if rows.ndim != 2 or rows.shape[0] != rows.shape[1] or rows[0].count_nonzero() != 1:
+        return False
+    is_fresh = tensor.ndim == 2 and torch.equal(rows, torch.eye(len(rows)).to(rows))
+    return not is_fresh and all(bool((rows.count_nonzero(axis) == 1).all()) for axis in (0, 1))
+
+
+def is_regular(tensor: Tensor) -> bool:
+    """Whether the values are round numbers or repeat, as grids, strides and prior boxes do."""
+    values = _array(tensor.flatten()[:_MOST_VALUES])
+    counts = np.unique(values, return_counts=True)[1]
+    if len(counts) < 2:
+        return bool(len(counts) and values[0] >= 0.2 and values[0] != 1)  # Layer scales start small, or at 1.
+    if max(len(values), values.max()) >= 8 and ((np.round(2 * values) == 2 * values).all() or is_ramp(tensor)):
+        return True
+    # In 16 bits learned values are often equal too, but at no particular distance.
+    chance = (counts * (counts - 1.0)).sum() / (len(values) * (len(values) - 1))
+    lags = range(1, min(_LONGEST_PERIOD, len(values) // 2) + 1)
+    return len(values) >= 6 and any((values[lag:] == values[:-lag]).mean() >= 0.35 + 0.65 * chance for lag in lags)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return np.nan_to_num((tensor.real if tensor.is_complex() else tensor).float().numpy()).astype(np.float64)
+
+
+def _is_luma(values: np.ndarray) -> bool:
+    return len(values) == 3 and any(np.abs(each - _LUMA).max() < 1e-3 for each in (values, values[::-1]))
+
+
+def _vector_formula(values: np.ndarray) -> str | None:
+    if _is_luma(values):
+        return "a colour conversion"
+    if len(values) < 4 or values.min() < -1e-6:
+        return None
+    if len(values) >= 8 and (values == np.arange(len(values))).all():
+        return "a ramp"
+    falls = values[-1] > 0 and (np.diff(values) < 0).all() and values[0] > 50 * values[-1]
+    if falls and abs(values[0] * values[2] / values[1] ** 2 - 1) < _ROUNDING:
+        return "a series of frequencies"
+    is_peaked = len(values) >= 8 and values[len(values) // 2] > 2 * values[0] + 1e-3
+    is_mirrored = is_peaked and any(np.abs(v - v[::-1]).max() < _ROUNDING * v.max() for v in (values, values[1:]))
+    return "a window" if is_mirrored and len(np.unique(values)) > 3 else None
+
+
+def _is_trigonometric(rows: Tensor) -> bool:
+    """Whether each column is a sinusoid of its own frequency f, so that r[k-1] + r[k+1] = 2 cos(f) r[k].
+
+    That holds under any window, and for cosines and sines alike. The first row is often scaled apart.
+    """
+    if min(rows.shape) < 4 or len(rows) < 5:
+        return False
+    # An odd step does not keep to the sines or the cosines, nor to the zeros, of an interleaved table.
+    block = _array(rows[1 : 9 if len(rows) >= 20 else 5, :: rows.shape[1] // _SAMPLED | 1])
+    middle, around = block[1:-1], block[:-2] + block[2:]
+    energy = np.square(middle).sum(0)
+    used = energy > 1e-4 * energy.max()
+    if used.sum() < 3:
+        return False
+    factors = (middle * around).sum(0)[used] / energy[used]
+    error = np.square(around[:, used] - factors * middle[:, used]).sum()
+    return bool(error < _ROUNDING**2 * energy.sum() and np.ptp(factors) > 0.3 and np.abs(factors).max() < 2.05)
+
+
+def _is_filter_bank(rows: Tensor) -> bool:
+    """Whether each row is one band of positive values, and the bands follow each other."""
+    if len(rows) < 3 or rows.numel() < 24 or rows.is_complex() or rows[0].min() < 0 or rows[0].min() > 0:
+        return False
+    values = _array(rows)
+    inside = values > 1e-6 * values.max()
+    inside = inside[inside.any(1)]
+    if values.min() < 0 or len(inside) < 3 or inside.mean() > 0.6 or inside.sum(1).max() < 2:
+        return False
+    first, last = inside.argmax(1), inside.shape[1] - inside[:, ::-1].argmax(1)
+    in_order = all((np.diff(edge) >= 0).all() and edge[-1] > edge[0] for edge in (first, last))
+    return bool(in_order and (last - first == inside.sum(1)).all())
+
+
+def _is_one_filter(rows: Tensor) -> bool:
+    """As for blurring before a stride, or for bilinear upsampling."""
+    varied = len(rows) > 1 and torch.equal(rows[0], rows[1]) and rows[0].count_nonzero() > 2
+    return bool(varied and (rows[0] != rows[0, 0]).any() and (rows == rows[0]).all())
