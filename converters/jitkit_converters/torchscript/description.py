@@ -9,9 +9,9 @@ from jitkit_converters.protocol import Description, TensorSummary
 from jitkit_converters.torchscript.file.contents import Contents, read_contents
 from jitkit_converters.torchscript.file.faults import explained
 from jitkit_converters.torchscript.file.signature import signature_of
-from jitkit_converters.torchscript.file.stored import StoredTensor
+from jitkit_converters.torchscript.file.stored import StoredTensor, named_tensors
 from jitkit_converters.torchscript.passes.repairs import is_frozen, is_traced
-from jitkit_converters.torchscript.reader import Plan, make_plan, named_tensors
+from jitkit_converters.torchscript.reader import Plan, make_plan
 
 
 def describe(path: Path) -> Description:
@@ -62,5 +62,9 @@ def _tensors(plan: Plan) -> tuple[TensorSummary, ...]:
         TensorSummary(name, stored.shape, str(dtype).removeprefix("torch."), trains)
         for name, stored in (*named_tensors(contents.root), *weights.items())
         for dtype in [stored.storage.dtype]
-        for trains in [stored in parameters and dtype.is_floating_point]
+        for trains in [
+            stored in parameters
+            and stored.place not in plan.constants.fixed
+            and (dtype.is_floating_point or dtype.is_complex)
+        ]
     )

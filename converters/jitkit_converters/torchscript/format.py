@@ -38,4 +38,4 @@ class TorchScript(Format):
     def check_target(self, path: Path, loaded: Loaded | None, source: Path | None) -> None:
         mobile = loaded and getattr(loaded.source_file, "mobile", False)
         if path.suffix.lower() == ".ptl" and not mobile and not (source and source.suffix.lower() == ".ptl"):
-            raise JitkitError(f"Cannot write {path}: jitkit makes no mobile bytecode; it only keeps a file's own. Use .pt.")
+            raise JitkitError(f"Cannot write {path}: jitkit makes no mobile bytecode. Save it as .pt.")

@@ -50,7 +50,7 @@ def altered(archives, entries_of, tmp_path):
 def crafted(tmp_path):
     """An archive of one module, whose `forward(self, x)` has the given body."""
 
-    def craft(body, *, members="", parameters=None, attributes=None, after="", version=10):
+    def craft(body, *, members="", parameters=None, attributes=None, after="", version=10, training=False):
         storages = NewStorages("data")
         parameters, attributes = parameters or {}, attributes or {}
         state = {name: storages.add(tensor, True) for name, tensor in parameters.items()} | attributes
@@ -61,7 +61,7 @@ def crafted(tmp_path):
         entries = {
             "version": str(version).encode(),
             "code/__torch__.py": code.encode(),
-            "data.pkl": dumps(StoredObject(Global("__torch__", "Net"), {"training": False, **state})),
+            "data.pkl": dumps(StoredObject(Global("__torch__", "Net"), {"training": training, **state})),
             "constants.pkl": dumps(()),
             **{name: raw_bytes(tensor) for name, tensor in storages.tensors.items()},
         }

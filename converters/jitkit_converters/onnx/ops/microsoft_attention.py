@@ -199,6 +199,8 @@ def group_query_attention(
     positions = starts + torch.arange(q.shape[2], device=q.device)
     if do_rotary and cos is not None and sin is not None:
         ids = positions if position_ids is None else position_ids
+        if position_ids is not None and q.shape[2] == only(total_length):
+            ids = position_ids.flatten()[0] + positions  # As specified, a first prompt uses only the first of them.
         q, k = (attention.rotate(x, cos[ids], sin[ids], rotary_interleaved) for x in (q, k))
     k, v = (_cached(past, x, positions, only(total_length)) for past, x in ((past_key, k), (past_value, v)))
     behind = distances(q, k, starts[:, :, None, None])

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from jitkit_converters import regions
 from jitkit_converters.onnx.ops.arguments import Ints, listed
 from jitkit_converters.onnx.ops.registry import op
 from jitkit_converters.onnx.ops.windows import place
@@ -70,18 +71,6 @@ def deform_conv(
     return F.conv2d(samples.reshape(x.shape[0], -1, *offset.shape[2:]), w.flatten(1)[..., None, None], b, groups=group)
 
 
-def _neighbours(start: float, extent: float, bins: int, ratio: int, size: int, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The two pixels around each sample along one axis, and their weights, both as [bins, samples, 2]."""
-    samples = ratio or max(math.ceil(extent / bins), 1)
-    steps = torch.arange(bins * samples, dtype=torch.float64).reshape(bins, samples)
-    positions = start + (steps + 0.5) * extent / (bins * samples)
-    inside = (positions >= -1) & (positions <= size) & bool(ratio or extent > 0)
-    positions = positions.clamp(0, size - 1)
-    low = positions.floor()
-    weights = torch.stack([1 - positions + low, positions - low], -1) * inside[..., None]
-    return torch.stack([low, (low + 1).clamp(max=size - 1)], -1).long().to(x.device), weights.to(x)
-
-
 @op("RoiAlign", since=16, static=(1, 2))
 def roi_align(
     x: Tensor,
@@ -96,15 +85,8 @@ def roi_align(
     spatial_scale: float = 1.0,
 ) -> Tensor:
     """No gradient to the boxes"""
-    shift, smallest = (0.5, -math.inf) if coordinate_transformation_mode == "half_pixel" else (0.0, 1.0)
-    pooled = []
-    for box, index in zip(rois, batch_indices, strict=True):
-        left, top, right, bottom = (edge * spatial_scale - shift for edge in box)
-        rows, down = _neighbours(top, max(bottom - top, smallest), output_height, sampling_ratio, x.shape[2], x)
-        columns, across = _neighbours(left, max(right - left, smallest), output_width, sampling_ratio, x.shape[3], x)
-        terms = x[index][:, rows][..., columns] * down[..., None, None, None] * across
-        pooled.append(terms.sum((3, 6)).mean((2, 4)) if mode == "avg" else terms.amax((2, 3, 5, 6)))
-    return torch.stack(pooled) if pooled else x.new_zeros(0, x.shape[1], output_height, output_width)
+    size, half_pixel = (output_height, output_width), coordinate_transformation_mode == "half_pixel"
+    return regions.roi_align(x, rois, batch_indices, size, spatial_scale, sampling_ratio, half_pixel, mode)
 
 
 @op("RoiAlign", since=10, static=(1, 2))
@@ -152,16 +134,6 @@ def max_roi_pool(x: Tensor, rois: list[list[float]], *, pooled_shape: list[int],
     return cells.reshape(len(rois), *pooled_shape, x.shape[1]).movedim(-1, 1)
 
 
-def _survivors(low: Tensor, high: Tensor, candidates: Tensor, most: int, threshold: float) -> list[int]:
-    areas, kept = (high - low).prod(-1), list[int]()
-    while len(candidates) and len(kept) < most:
-        best, rest = candidates[0], candidates[1:]
-        kept.append(int(best))
-        shared = (high[rest].minimum(high[best]) - low[rest].maximum(low[best])).clamp(min=0).prod(-1)
-        candidates = rest[~(shared / (areas[rest] + areas[best] - shared) > threshold)]
-    return kept
-
-
 @op("NonMaxSuppression", since=10, static=(2, 3, 4))
 def non_max_suppression(
     boxes: Tensor,
@@ -183,7 +155,7 @@ def non_max_suppression(
     selected = [
         (sample, label, box)
         for sample, label in np.ndindex(*scores.shape[:2])
-        for box in _survivors(
+        for box in regions.survivors(
             low[sample], high[sample], order[sample, label][ranked[sample, label] > floor], limit, overlap
         )
     ]

@@ -76,6 +76,8 @@ class Builder:
             tensor = tensor.float()
         if 0 in stored.strides:
             tensor = tensor.contiguous()
+        if stored.place in self.plan.fixed and stored.place in self._parameter_places:
+            return nn.Parameter(tensor, requires_grad=False)
         return as_parameter(tensor) if stored.place in self._parameter_places else tensor
 
     def _object(self, stored: StoredObject, owner: ScriptModule | None) -> Any:

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from jitkit_converters.batch import batch_size
+from jitkit_converters.errors import listed, printable
+from jitkit_converters.protocol import Finding
 from jitkit_converters.torchscript.codegen import objects, support
 from jitkit_converters.torchscript.codegen.objects import python_name
 from jitkit_converters.torchscript.codegen.translation import INDENT, Context, FunctionTranslation, is_identifier
@@ -21,7 +23,8 @@ from jitkit_converters.torchscript.file.faults import Fault, OverLimit
 from jitkit_converters.torchscript.file.syntax import Class, Program
 from jitkit_converters.torchscript.ops.containers import is_instance
 from jitkit_converters.torchscript.ops.numbers import Number, as_tensors
-from jitkit_converters.torchscript.ops.resolution import Operators
+from jitkit_converters.torchscript.ops.resolution import Operators, is_forbidden
+from jitkit_converters.torchscript.passes.reach import unavoidable_operators
 
 CONTAINER_BASES = {"Sequential": "ScriptList", "ModuleList": "ScriptList", "ModuleDict": "ScriptDict"}
 # Python adds its builtins, which torch.compile needs. A free name is refused, and a variable renamed.
@@ -49,6 +52,7 @@ class Translation:
     text: str
     class_names: Mapping[str, str]
     """What the text calls each class."""
+    findings: tuple[Finding, ...]
 
 
 def translate(
@@ -75,7 +79,22 @@ def translate(
             lines += [*_class_lines(context, source, name, is_root and has_numbers, is_root and widened), "", ""]
     for qualname, function in program.functions.items():
         lines += [*FunctionTranslation(context, function, None, False).translate(names[qualname], 0), "", ""]
-    return Translation(program, context.operators, "\n".join(lines).rstrip() + "\n", class_names)
+    findings = _defer_missing(context.operators, used, program, root)
+    return Translation(program, context.operators, "\n".join(lines).rstrip() + "\n", class_names, findings)
+
+
+def _defer_missing(operators: Operators, used: set[str], program: Program, root: Class) -> tuple[Finding, ...]:
+    """Leave in `operators.missing` only what keeps the whole file from running."""
+    harmless = {name for name in operators.missing & used if not is_forbidden(name)}
+    deferred = sorted(harmless - unavoidable_operators(program, root)) if harmless else []
+    if not deferred or operators.missing.difference(deferred):
+        return ()
+    operators.missing.clear()
+    message = (
+        f"Some branches or methods use {listed([printable(name) for name in deferred])}, which jitkit cannot run. "
+        "A call fails only if it gets there."
+    )
+    return (Finding("missing_in_branch", message),)
 
 
 def _label(qualname: str) -> str:

@@ -22,7 +22,7 @@ from jitkit_converters.torchscript.file.syntax import (
     refusal,
     unmarked,
 )
-from jitkit_converters.torchscript.ops import numbers, tensors
+from jitkit_converters.torchscript.ops import numbers, strings, tensors
 from jitkit_converters.torchscript.ops.resolution import Operators
 
 GLOBALS = (
@@ -190,7 +190,9 @@ class FunctionTranslation:
                 return self._variable(name)
             case ast.Name(name) if name in LITERALS:
                 return LITERALS[name]
-            case ast.Constant(None | bool() | int() | float() | complex() | str() as value):
+            case ast.Constant(str() as text):
+                return literal(strings.unescaped(text))
+            case ast.Constant(None | bool() | int() | float() | complex() as value):
                 return literal(value)
             case ast.Call():
                 return self._call(node)
@@ -207,8 +209,10 @@ class FunctionTranslation:
                 return f"{{{', '.join(pairs)}}}"
             case ast.Subscript(holder, ast.Slice(ast.expr() as start, ast.expr() as stop, None)):
                 return f"{self._expression(holder)}[{self._expression(start)}:{self._expression(stop)}]"
-            case ast.Subscript(holder, index):
+            case ast.Subscript(holder, index) if operator_of(self.function.resolve(holder)) == "aten::size":
                 return f"{self._expression(holder)}[{self._expression(index)}]"
+            case ast.Subscript(holder, index):
+                return f"{self.context.operators.offer('item', strings.item)}({self._all([holder, index])})"
             case ast.UnaryOp(ast.USub(), ast.Constant() | ast.Name("inf" | "nan") as operand):
                 return f"-{self._expression(operand)}"
             case ast.BinOp(real, ast.Add() | ast.Sub() as sign, ast.Constant(complex() as imaginary)):

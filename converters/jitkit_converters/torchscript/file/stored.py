@@ -131,6 +131,14 @@ def tensors_in(value: Any) -> Iterator[StoredTensor]:
     return (part for part in walk(value) if type(part) is StoredTensor)
 
 
+def named_tensors(stored: StoredObject, prefix: str = "") -> Iterator[tuple[str, StoredTensor]]:
+    for name, value in stored.state.items() if type(stored.state) is dict else ():
+        if type(value) is StoredTensor:
+            yield f"{prefix}{name}", value
+        elif type(value) is StoredObject:
+            yield from named_tensors(value, f"{prefix}{name}.")
+
+
 def untagged(value: Any) -> Any:
     """The list or dict inside the call that records its element type."""
     if isinstance(value, Reduced) and value.function.module == "torch.jit._pickle":

@@ -2,6 +2,7 @@
 
 import builtins as python
 import operator
+import re
 import warnings
 from enum import Enum
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor
 from jitkit_converters.errors import printable
 from jitkit_converters.torchscript.ops.numbers import Number, as_tensor
 from jitkit_converters.torchscript.ops.registry import Implementation, builtin, builtins
+from jitkit_converters.torchscript.ops.strings import bytewise
+from jitkit_converters.torchscript.ops.strings import item as item_of
 
 aten = torch.ops.aten
 
@@ -69,40 +72,38 @@ _STRING_METHODS = (
     "isprintable isspace istitle isupper join ljust lower lstrip partition replace rjust rpartition rsplit rstrip "
     "splitlines strip swapcase title upper zfill"
 )
-builtins({name: _method(name, str) for name in _STRING_METHODS.split()})
-builtins({name: _search(name) for name in ("endswith", "find", "rfind", "rindex", "startswith")})
+builtins({name: bytewise(_method(name, str)) for name in _STRING_METHODS.split()})
+builtins({name: bytewise(_search(name)) for name in ("endswith", "find", "rfind", "rindex", "startswith")})
 builtins({name: _method(name, list) for name in ("extend", "insert", "reverse")})
-builtins({name: _method(name, dict) for name in ("get", "popitem", "setdefault", "update")})
+builtins({name: _method(name, dict) for name in ("get", "setdefault", "update")})
 builtins({name: _method(name, list, dict) for name in ("clear", "pop")})
-builtins({name: getattr(python, name) for name in ("bin", "chr", "dict", "hex", "list", "oct", "ord", "sorted")})
+builtins({name: getattr(python, name) for name in ("bin", "dict", "hex", "oct", "sorted")})
 builtins(
     {
         "all": _tensor_or("all", all),
         "any": _tensor_or("any", any),
         "sum": _tensor_or("sum", sum),
         "copy": _tensor_or("copy", _method("copy", list, dict)),
-        "index": _tensor_or("index", _index),
+        "index": _tensor_or("index", bytewise(_index)),
         "sort": _tensor_or("sort", lambda items, reverse=False: list.sort(items, reverse=reverse)),
-        "split": _tensor_or("split", _method("split", str)),
+        "split": _tensor_or("split", bytewise(_method("split", str))),
         "values": _tensor_or("values", lambda mapping: list(dict.values(mapping))),
         "keys": lambda mapping: list(dict.keys(mapping)),
         "items": lambda mapping: list(dict.items(mapping)),
-        "count": _count,
+        "count": bytewise(_count),
+        "list": bytewise(list),
         "remove": lambda items, item: list.__delitem__(items, _index(items, item)),
         "hash": hash,
         "__contains__": operator.contains,
-        "__getitem__": operator.getitem,
         "Delete": operator.delitem,
         "__is__": operator.is_,
         "__isnot__": operator.is_not,
         "__not__": operator.not_,
-        "percentFormat": lambda text, *values: str.__mod__(text, values),
         "__range_length": lambda start, stop, step: len(range(start, stop, step)),
         "__derive_index": lambda index, start, step: start + index * step,
         "prim::rangelist": lambda count: list(range(count)),
         "prim::id": lambda value: 0 if value is None else id(value),
         "prim::TupleIndex": operator.getitem,
-        "prim::StringIndex": operator.getitem,
         "prim::ModuleContainerIndex": operator.getitem,
     }
 )
@@ -116,7 +117,9 @@ builtin("profiler::_call_end_callbacks_on_jit_fut")(lambda record, future: futur
 
 @builtin("len")
 def length(holder: Any) -> Any:
-    return holder.shape[0] if isinstance(holder, Tensor) else len(holder)
+    return (
+        holder.shape[0] if isinstance(holder, Tensor) else bytewise(len)(holder) if type(holder) is str else len(holder)
+    )
 
 
 @builtin("append")
@@ -136,7 +139,7 @@ def slice_of(holder: Any, *args: Any, **options: Any) -> Any:
     if isinstance(holder, Tensor):
         return aten.slice.Tensor(holder, *args, **options)
     start, end, step = (*args, None, None, None)[:3]
-    return holder[start:end:step]
+    return item_of(holder, slice(start, end, step))
 
 
 @builtin("select")
@@ -171,6 +174,35 @@ def fill(template: str, *values: Any) -> str:
     # Not `str.format`, whose fields can read attributes.
     first, *rest = str.split(template, "{}")
     return first + "".join(text_of(values[i]) + piece for i, piece in enumerate(rest))
+
+
+@builtin("percentFormat")
+def fill_percent(template: str, *values: Any) -> str:
+    """Its fields have no width or precision, and `%s` prints as TorchScript does."""
+    rest = list(values[0] if len(values) == 1 and isinstance(values[0], tuple) else values)
+
+    def field(found: re.Match[str]) -> str:
+        if (kind := found[1]) == "%":
+            return "%"
+        if not rest or kind not in set("dieEfFcs"):
+            raise RuntimeError(f"Too few arguments for the format string, or it has the unknown field {found[0]!a}")
+        value = rest.pop(0)
+        if kind in "eEfF" and isinstance(value, int):
+            value = torch.tensor(value, dtype=torch.float32).item()
+        return text_of(value) if kind == "s" else found[0] % value
+
+    text = re.sub("%(.?)", field, template, flags=re.DOTALL)
+    if rest:
+        raise RuntimeError("Too many arguments for the format string")
+    return text
+
+
+@builtin("popitem")
+def pop_first(mapping: dict[Any, Any]) -> tuple[Any, Any]:
+    """Python's takes the last."""
+    for key in dict.keys(mapping):
+        return key, dict.pop(mapping, key)
+    raise KeyError("popitem(): dictionary is empty")
 
 
 def _harmless(text: str) -> str:

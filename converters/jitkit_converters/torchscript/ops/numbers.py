@@ -12,6 +12,9 @@ from torch import Tensor
 
 from jitkit_converters.torch_compat import tree_map_only
 from jitkit_converters.torchscript.ops.registry import Implementation, builtin, builtins
+from jitkit_converters.torchscript.ops.strings import whole
+
+_SIGN = 2**63
 
 
 class Number:
@@ -63,11 +66,21 @@ def _like(result: Any, *operands: Any) -> Any:
     return Number(result, torch.bool if isinstance(result, bool | torch.SymBool) else torch.int64)
 
 
+def _wrapped(value: Any) -> Any:
+    """An integer as 64 bits hold it."""
+    return (value + _SIGN) % (2 * _SIGN) - _SIGN if type(value) is int else value
+
+
+def _shift(compute: Implementation) -> Implementation:
+    return arithmetic(lambda a, b: compute(a, b % 64 if type(a) is type(b) is int else b))
+
+
 def arithmetic(compute: Implementation) -> Implementation:
     def run(a: Any, b: Any, *rest: Any, **options: Any) -> Any:
         if type(a) is Number or type(b) is Number:
-            return _like(compute(plain(a), plain(b), *rest, **options), a, b)
-        return compute(a, b, *rest, **options)
+            return _like(_wrapped(compute(plain(a), plain(b), *rest, **options)), a, b)
+        result = compute(a, b, *rest, **options)
+        return _wrapped(result) if type(result) is int else whole(result) if type(result) is str else result
 
     return run
 
@@ -131,8 +144,8 @@ builtins(
         "__and__": arithmetic(operator.and_),
         "__or__": arithmetic(operator.or_),
         "__xor__": arithmetic(operator.xor),
-        "__lshift__": arithmetic(operator.lshift),
-        "__rshift__": arithmetic(operator.rshift),
+        "__lshift__": _shift(operator.lshift),
+        "__rshift__": _shift(operator.rshift),
         **{name: arithmetic(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     }
 )
@@ -166,7 +179,7 @@ def _keeping_numbers(on_tensors: Implementation, on_numbers: Implementation) -> 
     def run(x: Any, *rest: Any, **options: Any) -> Any:
         if isinstance(plain(x), Tensor):
             return on_tensors(plain(x), *rest, **options)
-        result = on_numbers(plain(x), *rest)
+        result = _wrapped(on_numbers(plain(x), *rest))
         return Number(result, x.dtype) if type(x) is Number else result
 
     return run
@@ -214,7 +227,9 @@ def to_number(value: Any) -> Any:
 
 @builtin("Int", "IntImplicit", "prim::Int")
 def to_int(value: Any) -> Any:
-    return torch.sym_int(to_number(value))
+    number = to_number(value)
+    # This is what x86 makes of a float that 64 bits cannot hold.
+    return -_SIGN if type(number) is float and not abs(number) < _SIGN else torch.sym_int(number)
 
 
 @builtin("Float", "FloatImplicit", "prim::Float")

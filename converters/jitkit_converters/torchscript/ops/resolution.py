@@ -5,15 +5,16 @@ import keyword
 import re
 from collections.abc import Collection
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from jitkit_converters.errors import UnsupportedError, printable
 from jitkit_converters.torch_compat import dispatcher_overloads, schema_of
-from jitkit_converters.torchscript.ops import attention, containers, numbers, old, quantized, tensors
+from jitkit_converters.torchscript.ops import attention, containers, numbers, old, quantized, strings, tensors, vision
 from jitkit_converters.torchscript.ops.registry import Implementation, find_builtin
 
-__all__ = ["Operators", "attention", "containers", "numbers", "old", "tensors"]
+__all__ = ["Operators", "attention", "containers", "numbers", "old", "strings", "tensors", "vision"]
 
 FORBIDDEN = re.compile(
     r"(::|_)(file|save|load|socket|url)($|_)|^video_reader::|sox_io|PythonOp$|^prim::rpc_|^aten::(_print|dist_|to_here)"
@@ -73,9 +74,11 @@ class Operators:
     def _resolve(self, operator: str, count: int, keywords: set[Any]) -> str:
         namespace, _, name = operator.partition("::")
         own = find_builtin(operator, self._version) if "out" not in keywords else None
+        if own is not None and namespace in PACKAGES and _overloads(operator):
+            own = None  # The package has been imported, and its kernel is faster.
         if own is None and not _overloads(operator):
             self.missing.add(operator)
-            return "None"
+            return self.offer(f"missing_{len(self._resolved)}", _refusing(operator))
         function, path = (own, "") if own else self._by_schema(operator, count, keywords)
         if self._has_quantized_values and namespace == "aten" and name not in quantized.QUANTIZERS:
             return self.offer(name, quantized.keeping_qparams(name, function))
@@ -93,6 +96,14 @@ class Operators:
         if len(fitting) == 1 and not keyword.iskeyword(fitting[0]):
             return getattr(packet, fitting[0]), f"ops.{namespace}.{name}.{fitting[0]}"
         return packet, f"ops.{namespace}.{name}"
+
+
+def _refusing(operator: str) -> Implementation:
+    def refuse(*args: Any, **options: Any) -> NoReturn:
+        name = printable(operator)
+        raise UnsupportedError(f"This call needs {name}, which jitkit cannot run.\n{advice_for([name])}", [name])
+
+    return refuse
 
 
 def _overloads(operator: str) -> dict[str, Any]:

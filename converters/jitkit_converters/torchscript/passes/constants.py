@@ -1,19 +1,23 @@
-"""Which constants of a frozen file are weights, and what to call them."""
+"""Which constants of a frozen file are weights, what to call them, and which weights of any file stay fixed."""
 
 import ast
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from jitkit_converters.learned.patterns import formula_of
+from jitkit_converters.learned.places import Kind, fixed_finding, fixed_tensors, left_out_finding
+from jitkit_converters.protocol import Finding
 from jitkit_converters.torchscript.file import limits
 from jitkit_converters.torchscript.file.contents import Contents
 from jitkit_converters.torchscript.file.faults import OverLimit
-from jitkit_converters.torchscript.file.stored import StoredObject, StoredTensor
+from jitkit_converters.torchscript.file.stored import StoredObject, StoredTensor, named_tensors
 from jitkit_converters.torchscript.file.syntax import Class, Function, Use, argument, constant_of, operator_of
+from jitkit_converters.torchscript.passes.dataflow import Dataflow
 from jitkit_converters.torchscript.passes.repairs import is_frozen
 
 
@@ -56,6 +60,16 @@ LOOSE_SLOTS = {
 _VIEWS = "t transpose permute view reshape expand expand_as repeat to contiguous unsqueeze squeeze slice select"
 VIEWS = {f"aten::{name}" for name in _VIEWS.split()}
 _WITH_WEIGHTS = (*WEIGHT_SLOTS, "quantized::", "aten::quantized_")
+_FURTHER = {
+    Kind.LAYER: ("product", "weight"),
+    Kind.NORM: ("norm", "weight"),
+    Kind.LOOKUP: ("table", "weight"),
+    Kind.SCALE: ("scale", "weight"),
+    Kind.SHIFT: ("offset", "bias"),
+    Kind.JOIN: ("token", "weight"),
+}
+"""The names of weights that are in none of the slots above, by the step that they reach."""
+_SAVED_OFF = "saved with requires_grad off"
 MASKED = -100
 
 
@@ -67,6 +81,9 @@ class ConstantPlan:
     """The constants that each module class holds."""
     shared: int = 0
     """How many weights are used by more than one layer."""
+    fixed: set[tuple[Any, ...]] = field(default_factory=set)
+    """The places of the parameters whose `requires_grad` is off."""
+    findings: list[Finding] = field(default_factory=list)
 
 
 def plan_constants(contents: Contents, storages: dict[str, Tensor]) -> ConstantPlan:
@@ -86,11 +103,41 @@ def plan_constants(contents: Contents, storages: dict[str, Tensor]) -> ConstantP
         raise OverLimit(f"its modules hold more than {limits.VALUES:,} constants")
     plan.users = {source.qualname: outside | own[source] for source in modules}
     naming = _Naming(plan, contents.constants, storages, outside | _fixed(modules))
-    for source in modules:
-        if is_frozen(source) or not contents.parameters:
-            naming.name_weights(source)
+    holders = [source for source in modules if is_frozen(source) or not contents.parameters]
+    for source in holders:
+        naming.name_weights(source)
     plan.shared = sum(count > 1 for count in naming.uses.values())
+    fixed = naming.follow_dataflow(holders)
+    plan.fixed = {contents.constants[index].place for index in fixed}
+    reasons = {".".join(plan.names[index]): reason for index, reason in fixed.items()}
+    reasons |= _judge_parameters(plan, contents, storages)
+    left_out = sorted({index for source in holders for index in own[source]} - plan.names.keys())
+    shapes = {index: list(tensor.shape) for index in left_out if (tensor := naming.floats(index)) is not None}
+    plan.findings += fixed_finding(reasons)
+    plan.findings += left_out_finding([f"CONSTANTS.c{index} {shape}" for index, shape in shapes.items()])
     return plan
+
+
+def _judge_parameters(plan: ConstantPlan, contents: Contents, storages: dict[str, Tensor]) -> dict[str, str]:
+    """Where all parameters have `requires_grad` off, that was done for inference, and says nothing of any one."""
+    floats = [each for each in contents.parameters if _is_inexact(each.storage.dtype)]
+    off = {each.place: each for each in floats if not each.requires_grad}
+    if any(each.requires_grad for each in floats):
+        fixed = dict.fromkeys(off, _SAVED_OFF)
+    else:
+        values = {place: each.view(storages[each.storage.entry]) for place, each in off.items()}
+        fixed = {place: formula for place, tensor in values.items() if (formula := formula_of(tensor))}
+    if count := len(off) - len(fixed):
+        message = f"{count} parameter(s) were saved with requires_grad off. They train now; --freeze holds them still."
+        plan.findings.append(Finding("requires_grad_off", message))
+    plan.fixed.update(fixed)
+    return (
+        {name: fixed[each.place] for name, each in named_tensors(contents.root) if each.place in fixed} if fixed else {}
+    )
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def _mentioned(function: Function) -> set[int]:
@@ -158,6 +205,52 @@ class _Naming:
                     past_preprocessing |= self._name_packed(method, use)
                 elif use.operator in LOOSE_SLOTS and past_preprocessing and is_frozen(source):
                     self._name(method, use, *LOOSE_SLOTS[use.operator])
+
+    def follow_dataflow(self, holders: list[Class]) -> dict[int, str]:
+        """Name the weights that the slots miss, after the others so that their names stay. Gives the fixed ones."""
+        flow = Dataflow(WEIGHT_SLOTS)
+        for method in (method for source in holders for method in source.methods.values()):
+            flow.add(method)
+        self.taken = {name for source in holders for name in (*source.attributes, *source.methods)}
+        further = dict(self._further_weights(flow, any(map(is_frozen, holders))))
+        values = {index: tensor for index in (*self.plan.names, *further) if (tensor := self.floats(index)) is not None}
+        fixed = fixed_tensors(flow.steps, flow.inputs, flow.varying, values)
+        for index, kind in further.items():
+            if index not in fixed:
+                layer, role = _FURTHER[kind]
+                self.plan.names[index] = (self._new_layer(layer), role)
+        return {index: reason for index, reason in fixed.items() if index not in further}
+
+    def _further_weights(self, flow: Dataflow, loose_too: bool) -> Iterator[tuple[int, Kind]]:
+        origins: dict[Hashable, list[int]] = {index: [index] for index in range(len(self.constants))}
+        scalings = [step for step in flow.steps if step.kind in (Kind.SCALE, Kind.DIVIDE)]
+        scaled = {value for step in scalings if any(x in origins for x in step.inputs) for value in step.inputs}
+        for step in flow.steps:
+            reached = list(dict.fromkeys(index for value in step.inputs for index in origins.get(value, ())))
+            loose = step.kind in (Kind.SCALE, Kind.SHIFT, Kind.JOIN)
+            if flow.varying.isdisjoint(step.inputs):
+                origins[step.outputs[0]] = reached
+            # What is subtracted before a scaling is the mean of a normalization.
+            elif (
+                step.kind in _FURTHER
+                and (loose_too or not loose)
+                and not (step.kind is Kind.SHIFT and step.outputs[0] in scaled)
+            ):
+                for index in reached:
+                    if index not in self.plan.names and self._is_further_weight(index):
+                        yield index, step.kind
+
+    def _is_further_weight(self, index: int) -> bool:
+        values = None if index in self.fixed else self.floats(index)
+        return values is not None and values.numel() > 1 and (values.is_complex() or not _is_mask(values.float()))
+
+    def floats(self, index: int) -> Tensor | None:
+        """The constant, if it is a tensor of real or complex floats and not just a traced Python number."""
+        stored = self.constants[index] if index < len(self.constants) else None
+        if not isinstance(stored, StoredTensor) or not _is_inexact(stored.storage.dtype):
+            return None
+        is_number = not stored.shape and stored.storage.dtype == torch.float64
+        return None if is_number else stored.view(self.storages[stored.storage.entry])
 
     def _new_layer(self, kind: str) -> str:
         while (name := f"{kind}_{self.layers[kind]}") in self.taken:

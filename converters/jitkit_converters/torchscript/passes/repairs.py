@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from jitkit_converters.errors import printable
 from jitkit_converters.protocol import Finding
+from jitkit_converters.torchscript.file.contents import Contents
+from jitkit_converters.torchscript.file.stored import StoredObject
 from jitkit_converters.torchscript.file.syntax import Class, Function, Program, Use, argument, attribute_of, literal_of
 
 _DROPOUTS = [f"aten::{kind}dropout{end}" for kind in ("", "feature_", "alpha_", "feature_alpha_") for end in ("", "_")]
@@ -26,6 +28,8 @@ class Repairs:
     edits: dict[str, list[tuple[ast.expr, str]]] = field(default_factory=lambda: defaultdict(list))
     """By entry, the changes to the stored code without which a saved file would stay in training mode."""
     follows_mode: bool = False
+    left_on: bool = False
+    """Whether a dropout is on in a trace of eval mode."""
     devices: set[str] = field(default_factory=set)
 
     def findings(self) -> list[Finding]:
@@ -39,6 +43,12 @@ class Repairs:
         elif self.follows_mode:
             message = "The trace fixed eval mode in its dropout and BatchNorm. They now follow train() and eval()."
             found.append(Finding("mode_repaired", message))
+        if self.left_on:
+            message = (
+                "A dropout is on although the file was traced in eval mode. That is its author's choice, as for "
+                "sampling, so it stays on and the outputs are random."
+            )
+            found.append(Finding("dropout_left_on", message))
         if self.devices:
             message = (
                 f"The code names the device {printable(', '.join(sorted(self.devices)))}. It now runs on the device "
@@ -64,21 +74,52 @@ def is_frozen(source: Class) -> bool:
     return source.kind == "module" and "training" not in source.attributes and "__buffers__" in source.lists
 
 
-def plan_repairs(program: Program, following: Collection[int], widened: bool) -> Repairs:
+def plan_repairs(
+    program: Program, following: Collection[int], widened: bool, contents: Contents | None = None
+) -> Repairs:
     """`following` are the dtypes that become the module's own; `widened` says that it is stored in half precision."""
     repairs = Repairs()
     for _, function in program.all_functions():
         _repair_devices(repairs, function)
         for use in function.uses:
             _repair_dtypes(repairs, use, following, widened)
-    for source in program.distinct_classes:
-        # Most BatchNorm of a frozen file is folded away, so the rest keeps its statistics too.
-        if source.kind == "module" and not is_frozen(source) and is_traced(source):
-            for method in source.methods.values():
-                modes = _Modes(repairs, source, method)
-                for use in method.uses:
-                    modes.repair(use)
+    # Most BatchNorm of a frozen file is folded away, so the rest keeps its statistics too.
+    traced = [
+        each for each in program.distinct_classes if each.kind == "module" and not is_frozen(each) and is_traced(each)
+    ]
+    in_training = contents is None or _is_trace_of_training(contents, traced)
+    for source in traced:
+        for method in source.methods.values():
+            modes = _Modes(repairs, source, method, in_training)
+            for use in method.uses:
+                modes.repair(use)
     return repairs
+
+
+def _is_trace_of_training(contents: Contents, traced: list[Class]) -> bool:
+    """The stored mode does not settle it, as `eval()` may have been called between tracing and saving."""
+    norms, layers, calls = set[object](), set[object](), set[object]()
+    for source in traced:
+        for method, (operator, call) in ((each, use) for each in source.methods.values() for use in each.uses):
+            if operator in _DROPOUTS:
+                (layers if _is_dropout_layer(source.qualname) else calls).add(literal_of(argument(call, 2)))
+            elif operator in _NORMS and len(call.args) > 6 and attribute_of(method.resolve(call.args[3])):
+                norms.add(literal_of(call.args[5]))
+    if True in norms:
+        return True
+    if _was_training(contents.root):
+        return True in layers or False not in layers
+    switched_on = any(_is_dropout_layer(str(each.kind)) and _was_training(each) for each in contents.objects)
+    return True in layers and not switched_on and False not in (*norms, *layers, *calls)
+
+
+def _is_dropout_layer(qualname: str) -> bool:
+    return qualname.startswith("__torch__.torch.nn.modules.dropout.")
+
+
+def _was_training(stored: StoredObject) -> bool:
+    """Also where the file is too old to say."""
+    return type(stored.state) is not dict or stored.state.get("training") is not False
 
 
 def _repair_devices(repairs: Repairs, function: Function) -> None:
@@ -109,11 +150,16 @@ class _Modes:
     repairs: Repairs
     source: Class
     method: Function
+    in_training: bool
 
     def repair(self, use: Use) -> None:
         call = use.call
         if use.operator in _DROPOUTS:
-            self._follow(argument(call, 2), matters=literal_of(argument(call, 1)) != 0)
+            mode, matters = argument(call, 2), literal_of(argument(call, 1)) != 0
+            if matters and literal_of(mode) is True and not self.in_training:
+                self.repairs.left_on = True
+            else:
+                self._follow(mode, matters)
         elif use.operator in ("aten::rrelu", "aten::rrelu_"):
             self._follow(argument(call, 3))
         elif use.operator in _RECURRENT and len(call.args) == 9:

@@ -43,7 +43,7 @@ def test_file_traced_in_training_is_saved_in_eval_mode(archives, tmp_path):
     ],
 )
 def test_other_random_operators_of_a_trace_follow_the_mode(call, crafted):
-    model, x = read(crafted(f"return {call}")).module, torch.randn(2, 8, 8)
+    model, x = read(crafted(f"return {call}", training=True)).module, torch.randn(2, 8, 8)
     assert torch.equal(model(x), model(x))
     assert not torch.equal(model.train()(x), model(x))
 
