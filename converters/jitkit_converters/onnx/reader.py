@@ -1,5 +1,6 @@
 """An ONNX file as a trainable module."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto
@@ -54,7 +55,8 @@ def _load(model: ModelProto, path: Path) -> Loaded:
             tensors.strip(proto)
         elif external_data.is_external(proto):
             kept[index] = tensor_at[index] if index in tensor_at else builder.tensor(proto)
-    metadata = next((protos.text(entry.value) for entry in model.metadata_props if entry.key == METADATA_KEY), None)
+    texts = {protos.text(entry.key): protos.text(entry.value) for entry in model.metadata_props}
+    metadata = texts.pop(METADATA_KEY, None)
     program = Program(plan)
     aliases = layer_names(plan.graph, protos.sites(model), state)
     source_file = OnnxSourceFile(
@@ -68,7 +70,7 @@ def _load(model: ModelProto, path: Path) -> Loaded:
         tolerance(plan, stored),
         aliases,
     )
-    return source_file.loaded(module_for(program, state))
+    return replace(source_file, extra_files=texts).loaded(module_for(program, state))
 
 
 def _refuse_missing(path: Path, missing: dict[str, str]) -> None:

@@ -54,11 +54,12 @@ class OnnxSourceFile:
     new_inputs: Mapping[tuple[int, int], Tensor] = field(default_factory=dict)
     """Constants that have changed, by the site of their node and the index of their input."""
     format: str = "onnx"
+    extra_files: Mapping[str, str] = field(default_factory=dict)
 
     def loaded(self, module: nn.Module) -> Loaded:
         plan = self.program.plan
         fields = (self.findings, self.metadata, None, plan.fixed_batch, self.tolerance)
-        return Loaded(module, plan.signature, self, *fields, aliases=self.aliases)
+        return Loaded(module, plan.signature, self, *fields, aliases=self.aliases, extra_files=self.extra_files)
 
     def write(self, module: nn.Module, path: Path, metadata: str | None) -> list[Finding]:
         return self.write_edited(module, path, metadata, lambda model, sites: None)
