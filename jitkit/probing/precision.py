@@ -19,11 +19,16 @@ _WIDER = {
 }
 
 
-def is_rounding(gap: Difference, module: nn.Module, inputs: tuple[Any, ...]) -> bool:
-    """Whether two runtimes may be this far apart, given how far the model's own outputs are from those in float64."""
+def is_rounding(gap: Difference, module: nn.Module, inputs: tuple[Any, ...], theirs: Any = None) -> bool:
+    """Whether two runtimes may be this far apart, given how far the model's own outputs are from those in float64.
+
+    If the other runtime's outputs, `theirs`, are all but exact, the gap is a fault of torch's kernels instead.
+    """
     with suppress(Exception):  # Not every operator has a kernel for float64.
         with Float64():
             exact = held_outputs(module, tree_map(widened, inputs))
+        if theirs is not None and difference(theirs, exact).relative < gap.relative / 100:
+            return False
         return gap.within(tolerances.TIMES_ROUNDING * difference(held_outputs(module, inputs), exact).relative)
     return False
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -64,7 +65,15 @@ def _widened(stored_forward: Forward) -> Forward:
             return call(*args) if is_traced(args) else _with_state(self, call, args, batch, stored)
         if state.loaded.fixed_batch is None or batch is None or (isinstance(batch.size, int) and batch.size == 0):
             return call(*args)
-        return batching.run(method_for(self, call, batch), call, batch, stored)
+        method = method_for(self, call, batch)
+        try:
+            return batching.run(method, call, batch, stored)
+        except Exception:
+            # The repair was checked at other sizes of the further axes, and the file itself may take these.
+            if not state.loaded.enforces_shapes and method not in ("free", "stored") and not is_traced(args):
+                with suppress(Exception):
+                    return batching.run("stored", call, batch, stored)
+            raise
 
     return forward
 

@@ -34,7 +34,7 @@ from jitkit_converters.protocol import Finding
 from jitkit_converters.torch_compat import is_fake, size_hint, tree_leaves, tree_map_only, untraced
 
 STORED_FORWARD = "_jitkit_stored_forward"
-_FINDINGS_SECONDS = 4.0
+_FINDINGS_SECONDS = 3.0
 
 Forward = Callable[..., Any]
 T = TypeVar("T")

@@ -30,7 +30,7 @@ def check_against_runtime(model: nn.Module, inputs: tuple[Any, ...], own: Format
     gap, noise = difference(held_outputs(model, inputs), expected), ", with the noise held equal" if hold else ""
     if gap.within(tolerances.of_file(model)):
         return "passed", f"The outputs equal {own.runtime}'s{noise} (largest difference {gap.absolute:.1e})."
-    if is_rounding(gap, model, inputs):
+    if is_rounding(gap, model, inputs, expected):
         return "passed" if gap.within(tolerances.THREE_DIGITS) else "note", (
             f"The outputs differ from {own.runtime}'s by {gap}{noise}. That is rounding: they differ about as much "
             "from the model's own in float64."

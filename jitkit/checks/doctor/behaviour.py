@@ -12,7 +12,7 @@ from jitkit.adapt.usage import batch_norms
 from jitkit.checks.doctor.verdict import Outcome
 from jitkit.core import tolerances
 from jitkit.core.difference import difference
-from jitkit.core.state import find_state
+from jitkit.core.state import STREAMS, find_state
 from jitkit.probing.batch import Batch, several_samples
 from jitkit.probing.independence import sample_dependence
 from jitkit.probing.noise import held_noise, held_outputs
@@ -22,7 +22,7 @@ from jitkit_converters.torch_compat import tree_leaves
 
 _SAMPLES = 3
 _DROPOUT = {"bernoulli_", "native_dropout"}
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_MODULE_ATTRIBUTES = frozenset({*vars(nn.Module()), STREAMS})
 
 
 def check_eval_mode(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:

@@ -1,0 +1,75 @@
+"""An input that a TorchScript file accepts gets the file's own answer."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import jitkit
+from tests.converters.torchscript.conftest import crafted  # noqa: F401
+from tests.support import axis_programs
+from tests.support.conversions import opened
+
+
+@pytest.mark.reference
+def test_random_programs_give_the_answer_of_torch_jit(tmp_path):
+    results = {result for seed in (*range(100), 389) for result in axis_programs.check(seed, tmp_path / "program.pt")}
+    assert results == {"same", "widened", "changed"}
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("body", "original", "shape"),
+    [
+        ("torch.reshape(torch.cumsum(torch.reshape(x, [1, 1, -1]), 2), [-1])", lambda x: x.cumsum(0), (9,)),
+        ("torch.sum(torch.reshape(x, [1, -1, 3]), [1])", lambda x: x.sum(0, keepdim=True), (5, 3)),
+        ("torch.sub(x, torch.select(x, 0, 0))", lambda x: x - x[0], (5, 3)),
+        ("torch.flatten(x)", torch.flatten, (5, 3)),
+        ("torch.nonzero(torch.gt(torch.select(x, 0, 0), 0))", lambda x: (x[0] > 0).nonzero(), (3, 20)),
+    ],
+)
+def test_a_first_axis_of_time_or_points_is_no_batch(crafted, body, original, shape, training):
+    model, x = jitkit.load(crafted(f"return {body}")).train(training), torch.randn(shape)
+    assert_close(model(x[:1]), original(x[:1]))
+    assert_close(model(x), original(x))
+    assert "batch_mapped" not in [finding.code for finding in model.findings]
+
+
+def test_one_file_keeps_the_answers_that_it_has_and_gains_others(crafted):
+    model, x = jitkit.load(crafted("return torch.cumsum(torch.view(x, [1, 6]), 1)")), torch.randn(4, 6)
+    for _ in range(2):
+        assert_close(model(x), x.cumsum(1))
+        assert_close(model(x[0].view(2, 3)), x[:1].cumsum(1))
+
+
+def test_code_that_ignores_samples_is_run_on_each(crafted):
+    model, x = jitkit.load(crafted("return torch.stack([torch.neg(torch.select(x, 0, 0))])")), torch.randn(4, 6)
+    assert_close(model(x), -x)
+
+
+def test_a_bare_signal_is_filtered_along_time_also_in_onnx(shared, tmp_path):
+    model, x = jitkit.load(shared / "traps" / "bare_signal.pt"), torch.randn(50)
+    expected = torch.conv1d(x[None], model.taps.weight, model.taps.bias, padding=2)[0]
+    assert_close(model(x), expected)
+    assert_close(opened(model.save(tmp_path / "m.onnx", x[:20]).path)(x), expected)
+
+
+def test_a_varying_number_of_rows_does_not_fail_training(shared):
+    model, x = jitkit.load(shared / "traps" / "varying_count.pt").train(), torch.randn(1, 3, 16, 16)
+    cells = model.conv(x)[0].flatten(1).T
+    assert_close(model(x), cells[cells[:, 4] > 0])
+
+
+@pytest.mark.parametrize("start", ["torch.requires_grad_(torch.detach(x))", "x"])
+def test_a_model_that_takes_gradients_evaluates_trains_and_saves(crafted, tmp_path, start):
+    body = f"""p = {start}
+energy = torch.sum(torch.mul(torch.mul(p, p), self.k))
+return torch.autograd.grad([energy], [p], None, None, True)[0]"""
+    model, x = jitkit.load(crafted(body, parameters={"k": torch.ones(3)})), torch.randn(32, 3)
+    with torch.inference_mode():
+        assert_close(model(x.clone()), 2 * x)
+    data = torch.utils.data.DataLoader(list(zip(x, 3 * x, strict=True)), 8)
+    assert jitkit.evaluate(model, data, loss="mse").loss == pytest.approx(float(x.square().mean()))
+    jitkit.fit(model, data, loss="mse", lr=0.05, epochs=15)
+    assert_close(jitkit.load(model.save(tmp_path / "m.pt", x).path)(x), 3 * x, rtol=0.05, atol=0)
+    with pytest.raises(jitkit.JitkitError, match="takes gradients itself"):
+        model.save(tmp_path / "m.onnx", x)
