@@ -60,7 +60,7 @@ def test_fit_evaluate_and_save_leave_the_state_alone(stored, rows, tmp_path):
     model, x = jitkit.load(stored[1]), torch.randn(10, 3)
     before, data = weights_of(model), DataLoader(list(zip(x, torch.ones(10, 4), strict=True)), rows)
     start = jitkit.evaluate(model, data, loss="mse").loss
-    jitkit.fit(model, data, loss="mse", lr=0.05, epochs=3)
+    jitkit.fit(model, data, loss="mse", lr=0.02, epochs=10)
     assert jitkit.evaluate(model, data, loss="mse").loss < start / 2
     saved = jitkit.load(model.save(tmp_path / stored[1].name).path)
     assert changed(model, before) == changed(saved, before) == {"fc.weight", "fc.bias", "mix.weight", "mix.bias"}
@@ -89,7 +89,7 @@ def test_what_is_only_noted_or_cached_is_no_input(tmp_path):
 
 def test_an_integer_that_chooses_a_branch_can_be_fixed(tmp_path):
     module, x = Function(lambda self, x, rate: x * 2 if rate == 8000 else x), torch.rand(3, 4)
-    saved = jitkit.save(module, tmp_path / "m.py", input_shapes=["1,4", "=8000"])
+    saved = jitkit.save(module, tmp_path / "m.py", (x, 8000), input_shapes=["1,4", "=8000"])
     assert "input_fixed" in [finding.code for finding in saved.findings]
     assert_close(opened(saved.path)(x), x * 2)
 

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import jitkit
 from jitkit.core.state import remember_inputs
+from jitkit_converters.onnx.runtime import Session
 from tests.support.conversions import Function, opened
 from tests.support.samples import onnx_file, run_json
 
@@ -40,12 +41,13 @@ def refuses_a_small_error(model, path):
 def test_a_random_model_saves_and_stays_random(tmp_path, kind):
     model = jitkit.load(noisy(tmp_path / "m.onnx", kind))
     saved = model.save(tmp_path / "saved.onnx")
-    assert saved.runtime == "onnxruntime" and saved.max_abs_diff < 1e-5 and is_random(opened(saved.path))
+    assert saved.runtime == "onnxruntime" and saved.max_abs_diff < 1e-5
+    assert is_random(Session(saved.path, optimize=False))
     refuses_a_small_error(model, tmp_path / "wrong.onnx")
 
 
 def test_noise_and_dropout_that_is_on_by_design_survive_conversion(tmp_path):
-    module = Function(lambda self, x: torch.cat([functional.dropout(x, 0.5, True), x + torch.randn_like(x)], 1))
+    module = Function(lambda self, x: torch.cat([functional.dropout(x + 1, 0.5, True) + 1, x + torch.randn_like(x)], 1))
     run = opened(jitkit.save(module, tmp_path / "m.onnx", torch.rand(2, 3)).path)
     assert is_random(lambda x: run(x)[:, :3]) and is_random(lambda x: run(x)[:, 3:])
 

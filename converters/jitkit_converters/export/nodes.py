@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from jitkit_converters.torch_compat import OpOverload, op_name, schema_of
 
@@ -113,3 +113,10 @@ def branch_lines(previous: Conditions, current: Conditions) -> Iterator[tuple[in
         condition, truth = current[depth]
         is_else = depth == shared and previous[depth : depth + 1] == ((condition, True),)
         yield depth, None if is_else else condition, truth
+
+
+def add_call(graph: Graph, target: Any, *args: Any) -> Node:
+    """A new node, with the value that the tracer would have given it."""
+    node = graph.call_function(target, args)
+    node.meta["val"] = target(*map_arg(args, value))
+    return node

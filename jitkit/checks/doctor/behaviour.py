@@ -46,7 +46,7 @@ def check_eval_mode(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
         changed = [name for name in known.state_names or () if name in after]
     if is_random and not changed:
         return "note", (
-            f"The model draws noise in eval mode, so the same input gives outputs up to {gap.absolute:.3g} apart. In "
+            "The model draws noise in eval mode, so the same input gives other outputs each time. In "
             "a generator or a sampling policy that is by design; the other checks hold the noise equal."
         )
     if not changed:

@@ -38,6 +38,8 @@ def check_fitting(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Outco
     batch = several_samples(model, inputs, _SAMPLES)
     batch = batch and batch.mapped(_patterned, _SAMPLES)
     inputs = batch.values if batch else inputs
+    if (nearby := _nearby_outputs(model, inputs, seed, 0.1)) is None:
+        return "note", "The size of the outputs changes with the weights, so there is no fixed target to learn."
     spec = _classifier_output(model, inputs) if batch else None
     if spec and (how := _fit(model, _labels(model, inputs, spec), not failure_on(model, inputs, training=True))):
         return "passed", f"It learns made-up labels for {_SAMPLES} samples {how}."
@@ -47,11 +49,9 @@ def check_fitting(model: nn.Module, inputs: tuple[Any, ...], seed: int) -> Outco
             "saturated, or its weights are all zero. Start from other weights."
         )
     # A steep model is thrown off by the usual rates, and so is its target by the usual distance.
-    for share, rates in ((0.1, _RATES), (1e-3, _LOW_RATES)):
-        goal = _nearby_outputs(model, inputs, seed, share)
-        if goal is None:
-            return "note", "The size of the outputs changes with the weights, so there is no fixed target to learn."
-        if how := _fit(model, goal, False, rates):
+    for rates in (_RATES, _LOW_RATES):
+        goal = nearby if rates is _RATES else _nearby_outputs(model, inputs, seed, 1e-3)
+        if goal and (how := _fit(model, goal, False, rates)):
             limit = " It does not learn arbitrary labels, which matters if it is a classifier." if spec else ""
             return "note" if spec else "passed", f"It learns the outputs of nearby weights {how}.{limit}"
     return "failed", (

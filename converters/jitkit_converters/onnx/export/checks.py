@@ -1,6 +1,6 @@
 """A model's checks of its input, in a format that has no way to raise an error."""
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,11 +32,7 @@ def _enforce(check: Node) -> None:
     if result is None:
         raise CaptureError("it checks its input and returns no tensor. Convert it to .pt2, .pt or .py instead.")
 
-    def add(target: Any, *args: Any) -> Node:
-        node = graph.call_function(target, args)
-        node.meta["val"] = target(*map_arg(args, nodes.value))
-        return node
-
+    add = partial(nodes.add_call, graph)
     with graph.inserting_before(output):
         row = add(aten.to.dtype, add(aten.logical_not.default, check.args[0]), torch.int64)
         stack = add(aten.unsqueeze.default, result, 0)

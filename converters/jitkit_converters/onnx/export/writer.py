@@ -20,29 +20,27 @@ from jitkit_converters.export.nodes import graph_modules
 from jitkit_converters.export.program import Capture, quiet
 from jitkit_converters.onnx.export.attention import prepare_attention
 from jitkit_converters.onnx.export.checks import enforce_checks
+from jitkit_converters.onnx.export.dropout import spell_out_active_dropout, switch_off, switched_on
 from jitkit_converters.onnx.export.opsets import EXPORTED, lower
 from jitkit_converters.onnx.export.translations import TRANSLATIONS
 from jitkit_converters.protocol import ExportOptions, Finding
 from jitkit_converters.torch_compat import MappingKey, tree_flatten_with_path, type_promotion_without_new_symbols
 
-aten = torch.ops.aten
 _LARGEST_INLINE = 2**31 - 2**26  # Protobuf's limit, less room for the graph.
 
 
 def write(capture: Capture, path: Path, options: ExportOptions) -> list[Finding]:
-    opset, dropouts = options.opset or EXPORTED, _dropouts(capture.program)
-    # In the exported graph, dropout that is on by design could not be told from that which is only kept for training.
-    idle = [] if any(node.args[2] for node in dropouts) else dropouts
+    opset = options.opset or EXPORTED
     with quiet():
         enforce_checks(capture.program)
+        idle = spell_out_active_dropout(capture.program)
         for module in graph_modules(capture.program.graph_module):
             prepare_attention(module)
         branches = capture.program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond)
-        with _switched_on(idle), type_promotion_without_new_symbols() if branches else nullcontext():
+        with switched_on(idle), type_promotion_without_new_symbols() if branches else nullcontext():
             model = _translate(capture, max(opset, EXPORTED))
         _tidy_around_weights(model, capture.program.state_dict)
-        if idle:
-            _switch_off_dropout(model)
+        switch_off(model)
         lower(model, opset)
         _name_interface(model, capture)
     # The exporter's notes hold stack traces, with paths of this machine.
@@ -56,8 +54,6 @@ def write(capture: Capture, path: Path, options: ExportOptions) -> list[Finding]
     model.producer_name, model.producer_version = "jitkit", None
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     _save_checked(model, path)
-    if not idle and not all(node.args[2] for node in dropouts):
-        return [Finding("training_code_lost", "The new file keeps only the dropout that is on in eval mode.")]
     return []
 
 
@@ -68,39 +64,6 @@ def _save_checked(model: ir.Model, path: Path) -> None:
         onnx.checker.check_model(path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise CaptureError(f"the result does not pass ONNX's checker: {first_line(error)}") from error
-
-
-def _dropouts(program: ExportedProgram) -> list[Node]:
-    nodes = (node for module in graph_modules(program.graph_module) for node in module.graph.nodes)
-    return [
-        node for node in nodes if node.target in (aten.dropout.default, aten.dropout_.default) and 0 < node.args[1] < 1
-    ]
-
-
-@contextmanager
-def _switched_on(idle: list[Node]) -> Iterator[None]:
-    """The exporter removes dropout that is off, and then the file would train without it."""
-
-    def switch(on: bool) -> None:
-        for node in idle:
-            node.target = aten.dropout.default  # Switched on, the in-place form would be spelled out with noise.
-            node.update_arg(2, on)
-        for module in {node.graph.owning_module for node in idle}:
-            module.recompile()
-
-    switch(True)
-    try:
-        yield
-    finally:
-        switch(False)
-
-
-def _switch_off_dropout(model: ir.Model) -> None:
-    """Without its third input, a Dropout node is an identity in every runtime."""
-    for node in ir.traversal.RecursiveGraphIterator(model.graph):
-        if node.op_type == "Dropout":
-            node.resize_inputs(2)
-    passes.RemoveUnusedNodesPass()(model)
 
 
 def _translate(capture: Capture, opset: int) -> ir.Model:
