@@ -23,6 +23,7 @@ from jitkit.saving.verification import required_sizes, verify
 from jitkit.saving.writing import Saved, write_verified
 from jitkit_converters.errors import JitkitError, UnsupportedError, listed
 from jitkit_converters.export.errors import CaptureError, FixedAxisError
+from jitkit_converters.export.gradients import with_backward_spelled_out
 from jitkit_converters.export.guards import doubtful_sizes
 from jitkit_converters.export.program import Capture, capture
 from jitkit_converters.export.renaming import with_safe_names
@@ -75,7 +76,7 @@ def convert(
         if (known := find_state(module)) and known.loaded.needs_grad:
             raise JitkitError(
                 f"Cannot convert {name_of(module)} to {file.name}: its forward takes gradients itself, with "
-                "autograd.grad, which an exported graph cannot hold. Keep the model in its own format."
+                f"autograd.grad, and with that backward pass written out, {error}"
             ) from error
         guess = f"\nIts input was guessed to be {samples}; give it with --input-shape." if samples.guessed else ""
         raise JitkitError(f"Cannot convert {name_of(module)} to {file.name}: {error}{guess}") from error
@@ -164,9 +165,7 @@ def _caveats(captured: Capture, samples: Samples, unreached: int) -> Iterator[Fi
     if not samples.batch_axes:
         yield Finding("batch_kept", "The model has no axis of separate samples, so its shapes are kept.")
     if captured.forward is not None:
-        message = (
-            "The model runs sample by sample. The new file takes a whole batch, and train() changes nothing in it."
-        )
+        message = "The model runs sample by sample, or takes gradients itself, so train() changes nothing in the new file."
         yield Finding("training_code_lost", message)
 
 
@@ -174,8 +173,9 @@ def _capture(module: nn.Module, samples: Samples, outputs: tuple[str, ...], decl
     state = find_state(module)
     if samples.batch_axes and state is not None and state.batch_method == "mapped":
         return capture_samplewise(module, samples.example(outputs), samples.batch_axes), samples
+    forward = partial(with_backward_spelled_out, type(module).forward) if state and state.loaded.needs_grad else None
     try:
-        return capture(module, samples.example(outputs)), samples
+        return capture(module, samples.example(outputs), forward), samples
     except FixedAxisError as error:
         if error.axis not in samples.batch_axes:
             raise
@@ -185,7 +185,7 @@ def _capture(module: nn.Module, samples: Samples, outputs: tuple[str, ...], decl
     elif declared:
         # The file itself declares this size, so nothing is lost by keeping it.
         fixed = samples.without_batch()
-        return capture(module, fixed.example(outputs)), fixed
+        return capture(module, fixed.example(outputs), forward), fixed
     raise CaptureError(
         "its code loops or branches over its first axis, so no graph of it holds for every size of that. "
         "Keep the model in its own format."

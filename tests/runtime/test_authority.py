@@ -71,5 +71,12 @@ return torch.autograd.grad([energy], [p], None, None, True)[0]"""
     assert jitkit.evaluate(model, data, loss="mse").loss == pytest.approx(float(x.square().mean()))
     jitkit.fit(model, data, loss="mse", lr=0.05, epochs=15)
     assert_close(jitkit.load(model.save(tmp_path / "m.pt", x).path)(x), 3 * x, rtol=0.05, atol=0)
-    with pytest.raises(jitkit.JitkitError, match="takes gradients itself"):
-        model.save(tmp_path / "m.onnx", x)
+
+
+def test_the_backward_pass_inside_a_model_is_converted_with_it(crafted, tmp_path):
+    body = """p = torch.requires_grad_(torch.detach(x))
+energy = torch.sum(torch.tanh(torch.matmul(p, self.w)))
+return torch.autograd.grad([energy], [p], None, None, True)[0]"""
+    w, x = torch.randn(3, 4), torch.randn(7, 3)
+    saved = jitkit.load(crafted(body, parameters={"w": w})).save(tmp_path / "m.onnx", x[:2])
+    assert_close(opened(saved.path)(x), (1 - (x @ w).tanh() ** 2) @ w.T)

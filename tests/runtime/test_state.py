@@ -66,6 +66,14 @@ def test_fit_evaluate_and_save_leave_the_state_alone(stored, rows, tmp_path):
     assert changed(model, before) == changed(saved, before) == {"fc.weight", "fc.bias", "mix.weight", "mix.bias"}
 
 
+def test_a_sample_of_a_split_does_not_inherit_the_state_of_another(stored):
+    images = torch.randint(256, (6, 1, 1, 3), dtype=torch.uint8)
+    model, split = jitkit.load(stored[1]), jitkit.from_arrays(images, torch.arange(6) % 4)
+    expected = nn.functional.cross_entropy(alone(stored[0], images.view(1, 6, 3) / 255)[0], torch.arange(6) % 4)
+    for size in (1, 2, 6):
+        assert jitkit.evaluate(model, split, batch_size=size, normalize="unit").loss == pytest.approx(float(expected))
+
+
 def test_in_onnx_the_state_is_passed_in_and_out(stored, tmp_path):
     saved, steps = jitkit.load(stored[1]).save(tmp_path / "m.onnx", torch.randn(1, 3)), torch.randn(10, 3, 3)
     proto, run = onnx.load(saved.path), opened(saved.path)

@@ -42,6 +42,23 @@ def eagerly() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def outside_the_trace(fakes: list[Any]) -> Iterator[None]:
+    """Computes on a tracer's tensors, and the tracer records none of it."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with _disable_current_modes(), detect_fake_mode(fakes) or nullcontext():
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def with_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> AbstractContextManager[Any]:
+    """As `functional_call`, for a function other than the module's own `forward`."""
+    return _reparametrize_module(module, tensors, tie_weights=True)
+
+
 def node_meta(**meta: Any) -> AbstractContextManager[None]:
     """Gives the nodes that are traced within it this metadata."""
     return _patched(fx.traceback, "current_meta", {key: each for key, each in meta.items() if each is not None})
