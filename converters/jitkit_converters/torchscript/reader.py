@@ -21,7 +21,7 @@ from jitkit_converters.torchscript.file.contents import RECORD, Contents, read_c
 from jitkit_converters.torchscript.file.faults import Fault, explained
 from jitkit_converters.torchscript.file.mobile import match_bytecode
 from jitkit_converters.torchscript.file.signature import signature_of, traced_batch_size, traced_inputs
-from jitkit_converters.torchscript.file.stored import StoredObject, StoredTensor, walk
+from jitkit_converters.torchscript.file.stored import StoredObject, StoredTensor, named_tensors, walk
 from jitkit_converters.torchscript.file.syntax import constant_of, literal_of
 from jitkit_converters.torchscript.ops.dtypes import CODES, HALVES
 from jitkit_converters.torchscript.ops.fake_quantization import Packed
@@ -72,7 +72,7 @@ def make_plan(stored: Contents, storages: dict[str, Tensor]) -> Plan:
         raise Fault("its outermost object is no module")
     dtypes = _float_dtypes(contents)
     dtype, halves = next(iter(dtypes), torch.float32), [each for each in dtypes if each in HALVES]
-    repairs = plan_repairs(program, {CODES[each] for each in (dtype, *halves)}, dtype in HALVES)
+    repairs = plan_repairs(program, {CODES[each] for each in (dtype, *halves)}, dtype in HALVES, contents)
     constants = plan_constants(contents, storages)
     batch = find_batch_literals(program, traced_batch_size(traced_inputs(contents)))
     outputs = find_output_sizes(program, root)
@@ -196,12 +196,7 @@ def _findings(plan: Plan, xnnpack: bool, quantized: bool) -> Iterator[Finding]:
     if plan.half:
         message = f"The file is in {plan.half}. Its weights train in float32, and are rounded again on saving."
         yield Finding("half_precision", message)
-    off = [each for each in contents.parameters if each.storage.dtype.is_floating_point and not each.requires_grad]
-    if off:
-        message = (
-            f"{len(off)} parameter(s) were saved with requires_grad off. They train now; --freeze holds them still."
-        )
-        yield Finding("requires_grad_off", message)
+    yield from (*plan.constants.findings, *plan.translation.findings)
     if type(contents.root.state) is dict and contents.root.state.get("training") is True and not plan.repairs.edits:
         yield Finding("stored_in_training", "The file was saved in training mode. It loads and is saved in eval mode.")
 
@@ -220,14 +215,6 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     with explained(path):
         contents, storages = read_contents(path)
         return {name: _plain(stored, storages) for name, stored in named_tensors(contents.root)}
-
-
-def named_tensors(stored: StoredObject, prefix: str = "") -> Iterator[tuple[str, StoredTensor]]:
-    for name, value in stored.state.items() if type(stored.state) is dict else ():
-        if type(value) is StoredTensor:
-            yield f"{prefix}{name}", value
-        elif type(value) is StoredObject:
-            yield from named_tensors(value, f"{prefix}{name}.")
 
 
 def _plain(stored: Any, storages: dict[str, Tensor]) -> Any:
