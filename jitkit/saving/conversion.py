@@ -165,7 +165,9 @@ def _caveats(captured: Capture, samples: Samples, unreached: int) -> Iterator[Fi
     if not samples.batch_axes:
         yield Finding("batch_kept", "The model has no axis of separate samples, so its shapes are kept.")
     if captured.forward is not None:
-        message = "The model runs sample by sample, or takes gradients itself, so train() changes nothing in the new file."
+        message = (
+            "The model runs sample by sample, or takes gradients itself, so train() changes nothing in the new file."
+        )
         yield Finding("training_code_lost", message)
 
 

@@ -28,6 +28,7 @@ from jitkit_converters.protocol import Finding
 from jitkit_converters.torch_compat import own_buffers, tree_flatten, tree_leaves
 
 _MOST_READINGS = 32
+_NO_AXIS: Any = None
 
 
 @dataclass(frozen=True)
@@ -257,8 +258,8 @@ def _readings(twin: nn.Module, state: State) -> Iterator[Samples]:
     shared = reading((None,) * len(state.carried))
     if own.batch_axes:
         size = own.size(min(own.batch_axes))
-        options = [
-            [axis for axis, length in enumerate(getattr(each.later, "shape", ())) if length == size] or [None]
+        options: list[list[Any]] = [
+            [axis for axis, length in enumerate(getattr(each.later, "shape", ())) if length == size] or [_NO_AXIS]
             for each in state.carried
         ]
         alike = (tuple(axes[min(rank, len(axes) - 1)] for axes in options) for rank in range(3))

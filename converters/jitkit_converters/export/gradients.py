@@ -19,6 +19,7 @@ def with_backward_spelled_out(forward: Forward, self: nn.Module, *inputs: Any) -
     stored = dict([*self.named_parameters(), *self.named_buffers()])
     leaves, structure = tree_flatten((stored, inputs))
     outputs = []
+    decompositions: Any = torch.export.default_decompositions().materialize()
 
     def flat(*values: Any) -> list[Any]:
         tensors, arguments = structure.unflatten(values)
@@ -29,7 +30,7 @@ def with_backward_spelled_out(forward: Forward, self: nn.Module, *inputs: Any) -
 
     with torch_compat.outside_the_trace(leaves):
         values = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        graph = make_fx(flat, torch.export.default_decompositions().materialize())(*values)
+        graph = make_fx(flat, decompositions)(*values)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return outputs[0].unflatten(graph.forward(*leaves))

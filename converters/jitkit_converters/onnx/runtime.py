@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.onnx import noise
-from jitkit_converters.onnx.file import protos
+from jitkit_converters.onnx.file import noise, protos
 from jitkit_converters.onnx.ops.dtypes import DTYPES
 
 _QUIET = 4  # Every failure also arrives as an exception, which is where it is reported.

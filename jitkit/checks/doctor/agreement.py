@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from jitkit.checks.doctor.verdict import Outcome
+from jitkit.checks.doctor.verdict import Outcome, Status
 from jitkit.checks.values import intermediates
 from jitkit.core import tolerances
 from jitkit.core.difference import difference
@@ -31,10 +31,9 @@ def check_against_runtime(model: nn.Module, inputs: tuple[Any, ...], own: Format
     if gap.within(tolerances.of_file(model)):
         return "passed", f"The outputs equal {own.runtime}'s{noise} (largest difference {gap.absolute:.1e})."
     if is_rounding(gap, model, inputs, expected):
-        return "passed" if gap.within(tolerances.THREE_DIGITS) else "note", (
-            f"The outputs differ from {own.runtime}'s by {gap}{noise}. That is rounding: they differ about as much "
-            "from the model's own in float64."
-        )
+        message = f"They differ from {own.runtime}'s by {gap}{noise}, and about as much from those in float64."
+        status: Status = "passed" if gap.within(tolerances.THREE_DIGITS) else "note"
+        return status, f"The outputs are sensitive to rounding. {message}"
     return "failed", (
         f"The outputs differ from {own.runtime}'s by {gap}. "
         f"{_first_difference(model, inputs, own, hold)} Do not train this file with jitkit; please report that operator."

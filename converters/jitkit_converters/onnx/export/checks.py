@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from jitkit_converters.export import nodes
 from jitkit_converters.export.errors import CaptureError

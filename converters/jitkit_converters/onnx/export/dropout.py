@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -20,12 +21,15 @@ def spell_out_active_dropout(program: ExportedProgram) -> list[Node]:
     for module in graph_modules(program.graph_module):
         for node in list(module.graph.nodes):
             if node.target in (aten.dropout.default, aten.dropout_.default) and 0 < node.args[1] < 1:
-                _spell_out(node) if node.args[2] else idle.append(node)
+                if node.args[2]:
+                    _spell_out(node)
+                else:
+                    idle.append(node)
         module.recompile()
     return idle
 
 
-def _spell_out(node: Node) -> None:
+def _spell_out(node: Any) -> None:
     graph, (x, rate, _) = node.graph, node.args
     with graph.inserting_before(node):
         kept = add_call(graph, aten.lt.Scalar, add_call(graph, aten.rand_like.default, x), 1 - rate)
@@ -41,7 +45,7 @@ def switched_on(idle: list[Node]) -> Iterator[None]:
         for node in idle:
             node.target = aten.dropout.default  # Switched on, the in-place form would be spelled out with noise.
             node.update_arg(2, on)
-        for module in {node.graph.owning_module for node in idle}:
+        for module in filter(None, {node.graph.owning_module for node in idle}):
             module.recompile()
 
     switch(True)

@@ -1,8 +1,8 @@
 """A new ONNX file from any module, through torch's exporter."""
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,6 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common as passes
-from torch.export import ExportedProgram
-from torch.fx import Node
 
 from jitkit_converters.export.errors import CaptureError, causes, first_line
 from jitkit_converters.export.names import unused

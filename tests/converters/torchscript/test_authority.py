@@ -5,7 +5,6 @@ import torch
 from torch.testing import assert_close
 
 import jitkit
-from tests.converters.torchscript.conftest import crafted  # noqa: F401
 from tests.support import axis_programs
 from tests.support.conversions import opened
 
