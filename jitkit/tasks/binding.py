@@ -71,7 +71,7 @@ def bind(
     context = Context(model, preprocessor, probe, known, options, saved, progress, new_head)
     # The old head still helps to choose how to feed the model, so that is settled first.
     task, trying = _infer_task(context), reference or sources[0]
-    preprocessor = preprocessor.calibrated(
+    preprocessor = task.fed(context).calibrated(
         model, trying, lambda: task.judge(model, trying) if known else None, progress
     )
     if new_head is not None:

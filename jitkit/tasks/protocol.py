@@ -184,6 +184,10 @@ class Task(ABC):
         context.progress.chose("new head", f"{size} output(s)", f"in place of {output.num_classes}{known}")
         return replace(context.saved, output=output.output, classes=classes if asked.add_classes else None)
 
+    def fed(self, context: Context) -> Preprocessor:
+        """The preprocessor, with what is usual for this kind of model in all that is still open."""
+        return context.preprocessor
+
     def judge(self, model: nn.Module, source: Source) -> Judge | None:
         """What lets a preprocessor compare ways of feeding the model; None where the outputs cannot tell."""
         return None

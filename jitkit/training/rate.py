@@ -24,7 +24,8 @@ from jitkit_converters.torch_compat import tree_leaves
 
 _FOR_ALL_WRONG = 2.2
 """The share for a model that gets everything wrong. It falls in proportion as the model has more to lose."""
-_DEEP_LAYERS, _MOST_WHEN_DEEP = 12, 0.6
+_DEEP_LAYERS, _DEEP_CAUTION, _MOST_WHEN_DEEP = 12, 0.4, 0.6
+"""A deep model has more to forget, and learns a small data set by heart at any rate."""
 _UNDER_A_RANDOM_HEAD = 0.4
 _LEAST_SPREAD = 0.4
 """Fresh layers give outputs near 0, which have to grow."""
@@ -76,7 +77,8 @@ def measured_rates(
             body_rate = probe.rate(body, _UNDER_A_RANDOM_HEAD * steady) if body and recipe.body_lr is None else rate
             return rate, body_rate if body_rate < rate else None, "measured on the head"
     if sum(p.dim() > 1 for p in network.model.parameters()) > _DEEP_LAYERS and not recipe.head_only:
-        share = min(share, _MOST_WHEN_DEEP * steady)
+        caution = min(max(_DEEP_CAUTION * (outset.samples / 200) ** 0.25, _DEEP_CAUTION), 1)
+        share = min(share * caution, _MOST_WHEN_DEEP * steady)
     return probe.rate(tensors.values(), share), None, f"one step moves the outputs by {share:.2g} of their spread"
 
 
