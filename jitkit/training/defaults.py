@@ -32,6 +32,8 @@ from jitkit.training.solving import solve_head
 _PICKED = ("lr", "body_lr", "schedule", "batch_size", "augment", "freeze_batchnorm")
 _SMALLEST_BATCH = 16
 _ACTIVATION_BYTES = 2 << 30
+_FEW_SAMPLES = 2048
+_STARTS_WELL = 0.25
 _TRIAL_BATCH = 32
 _TRIAL_SAMPLES = 256
 
@@ -176,11 +178,14 @@ class Picker:
         return names
 
     def _holds_batchnorm(self) -> bool:
-        """Statistics from a few classes would spoil a good model for the others, and validation would not show it."""
-        task = self.binding.task
-        if self.asked.freeze_batchnorm or not task.is_skewed(self.train):
+        reason = None
+        if self._start == "solved head" and isinstance(self.train, Split) and len(self.train) < _FEW_SAMPLES:
+            reason = "the head was solved for its statistics, and the data is too small for better ones"
+        elif self.binding.task.is_skewed(self.train) and self.binding.task.headroom(self._before) < _STARTS_WELL:
+            # Statistics from a few classes would spoil it for the others, and validation would not show that.
+            reason = "the model starts well, and the classes are skewed"
+        if self.asked.freeze_batchnorm or self.asked.head_only or self.untrained or reason is None:
             return self.asked.freeze_batchnorm
-        holds = task.headroom(self._before) < 0.25 and bool(batch_norms(self.model, self._trial.probe()))
-        if holds:
-            self.progress.chose("BatchNorm", "frozen", "the model starts well, and the classes are skewed")
+        if holds := bool(batch_norms(self.model, self._trial.probe())):
+            self.progress.chose("batch normalisation", "frozen", reason)
         return holds
