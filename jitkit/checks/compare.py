@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from jitkit.core import tolerances
 from jitkit.core.difference import difference
-from jitkit.core.isolation import evaluating
+from jitkit.core.isolation import evaluating, state_kept
 from jitkit.core.progress import Progress
 from jitkit.core.state import find_state, metadata_of, state_of
 from jitkit.data.sources import sources_of
@@ -27,6 +27,7 @@ from jitkit.probing.inputs import GivenShapes, working_inputs
 from jitkit.probing.noise import draws_noise, held_noise
 from jitkit.probing.running import cloned, spelled_inputs
 from jitkit.probing.samples import samples_for, varied
+from jitkit.runtime.passed_state import PassedState, state_inputs
 from jitkit.runtime.sessions import SessionForward
 from jitkit.saving.verification import flat_outputs
 from jitkit.tasks.binding import infer_preprocessor
@@ -105,11 +106,14 @@ def compare(
     with ExitStack() as stack:
         for side in sides:
             stack.enter_context(evaluating(side.model))
+            stack.enter_context(state_kept(side.model, carried=True))
         batches = iter(batches)
         head = list(islice(batches, 1))
         if head and any(_is_random(side, head[0]) for side in sides):
             stack.enter_context(held_noise())
             sides = _without_noise(sides[0]), _without_noise(sides[1])
+        if _passes_state(sides[0]) != _passes_state(sides[1]):
+            sides = _with_own_state(sides[0]), _with_own_state(sides[1])
         return _measure(sides, chain(head, batches), result)
 
 
@@ -123,6 +127,17 @@ def _without_noise(side: _Side) -> _Side:
     if side.forward is side.model:
         return side
     return replace(side, forward=SessionForward(side.path, state_of(side.model), hold_noise=True))
+
+
+def _passes_state(side: _Side) -> bool:
+    state = find_state(side.model)
+    return state is not None and bool(state_inputs(state.loaded))
+
+
+def _with_own_state(side: _Side) -> _Side:
+    return (
+        replace(side, forward=PassedState(side.forward, state_of(side.model).loaded)) if _passes_state(side) else side
+    )
 
 
 def _open(path: Path, progress: Progress) -> _Side:
@@ -148,7 +163,9 @@ def _made_up(sides: tuple[_Side, _Side], shapes: GivenShapes, seed: int) -> list
             state and (state.loaded.example_inputs or state.metadata.input_shape or any(s.shape for s in specs))
         )
 
-    guide = min(sides, key=lambda side: (not tells_its_inputs(side), find_state(side.model) is None))
+    guide = min(
+        sides, key=lambda side: (_passes_state(side), not tells_its_inputs(side), find_state(side.model) is None)
+    )
     samples = samples_for(guide.model, working_inputs(guide.model, shapes, seed), shapes)
     return list(varied(samples, evaluating(guide.model)(guide.run), seed))
 

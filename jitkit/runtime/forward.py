@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from jitkit.probing.batch import Batch
 from jitkit.runtime import batching, streams
 from jitkit.runtime.probes import STORED_FORWARD, is_traced, method_for, state_names
 from jitkit_converters.protocol import Loaded
-from jitkit_converters.torch_compat import tree_map_only
+from jitkit_converters.torch_compat import own_buffers, tree_map_only
 
 Forward = Callable[..., Any]
 
@@ -67,7 +67,8 @@ def _widened(stored_forward: Forward) -> Forward:
             return call(*args)
         method = method_for(self, call, batch)
         try:
-            return batching.run(method, call, batch, stored)
+            with _norms_in_eval_mode(self) if self.training and method in ("mapped", "looped") else nullcontext():
+                return batching.run(method, call, batch, stored)
         except Exception:
             # The repair was checked at other sizes of the further axes, and the file itself may take these.
             if not state.loaded.enforces_shapes and method not in ("free", "stored") and not is_traced(args):
@@ -82,5 +83,19 @@ def _with_state(model: nn.Module, call: Forward, args: tuple[Any, ...], batch: B
     if batch is None or not batch.size or method_for(model, call, batch) != "looped":
         return streams.run(model, call, [args], batch.size if batch else 0)[0]
     pieces = [batch.rows(start, stored).values for start in range(0, batch.size, stored)]
-    with StoredStatistics():
+    with _norms_in_eval_mode(model), StoredStatistics():
         return batching.join(streams.run(model, call, pieces, batch.size), stored, batch.size)
+
+
+@contextmanager
+def _norms_in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """In training, a scripted BatchNorm refuses a single sample before it calls the operator."""
+    norms = [part for part in model.modules() if part.training and own_buffers(part).get("running_mean") is not None]
+    norms = [part for part in norms if next(part.children(), None) is None]
+    for part in norms:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in norms:
+            part.training = True

@@ -19,6 +19,7 @@ from jitkit.core.state import find_state
 from jitkit.probing.running import cloned, failure_on, outputs_of, tensors_in
 from jitkit.probing.samples import Samples, are_separate, is_batch
 from jitkit.probing.state import is_untouched, put, slots_of, stamp, values_in, written_by
+from jitkit.runtime.passed_state import INITIAL_STATE, NEXT
 from jitkit.runtime.probes import STORED_FORWARD, stored_forward_of
 from jitkit.runtime.streams import copied
 from jitkit_converters.errors import listed
@@ -65,14 +66,14 @@ class State:
     def notes(self) -> dict[str, str]:
         values = {each.name: torch.as_tensor(each.start) for each in self.carried}
         others = {name: value.tolist() for name, value in values.items() if value.any()}
-        return {"initial_state": json.dumps(others)} if others else {}
+        return {INITIAL_STATE: json.dumps(others)} if others else {}
 
     def finding(self) -> Finding:
         names = [each.name for each in self.carried]
         others = ", or with the values under initial_state in the file's metadata" if self.notes() else ""
         return Finding(
             "state_as_inputs",
-            f"The model's state is now its last inputs ({listed(names)}) and last outputs (next_{names[0]} and so "
+            f"The model's state is now its last inputs ({listed(names)}) and last outputs ({NEXT}{names[0]} and so "
             f"on). Give each call the outputs of the one before. Start with zeros{others}.",
         )
 
@@ -229,7 +230,7 @@ def with_explicit_state(module: nn.Module, state: State) -> tuple[nn.Module, Ite
             now = dict(zip(slots, map(tree_leaves, values_in(slots)), strict=True))
         finally:
             put(slots, before)
-        following = {f"next_{each.name}": now[each.slot][each.position] for each in state.carried}
+        following = {NEXT + each.name: now[each.slot][each.position] for each in state.carried}
         return {**(outputs if isinstance(outputs, Mapping) else {"output": outputs}), **following}
 
     twin = _twin(module, {"forward": forward})
@@ -238,13 +239,15 @@ def with_explicit_state(module: nn.Module, state: State) -> tuple[nn.Module, Ite
         if (part := dict(twin.named_modules()).get(path)) is not None:
             # As a buffer it would also be a weight of the new file.
             vars(part).setdefault(key, own_buffers(part).pop(key, None))
-    if known := find_state(twin):
+    known = find_state(twin)
+    takes_batches = known is None or known.batch_method != "looped"
+    if known:
         known.loaded = replace(known.loaded, fixed_batch=None, may_keep_state=False)
         known.batch_method = None
-    return twin, _readings(twin, state)
+    return twin, _readings(twin, state, takes_batches)
 
 
-def _readings(twin: nn.Module, state: State) -> Iterator[Samples]:
+def _readings(twin: nn.Module, state: State, takes_batches: bool) -> Iterator[Samples]:
     own = state.samples
 
     def reading(axes: tuple[int | None, ...]) -> Samples:
@@ -266,7 +269,7 @@ def _readings(twin: nn.Module, state: State) -> Iterator[Samples]:
         choices = dict.fromkeys(itertools.islice(itertools.chain(alike, itertools.product(*options)), _MOST_READINGS))
         fitting = (each for each in map(reading, choices) if is_batch(twin, each) and are_separate(twin, each))
         yield from itertools.islice(fitting, 1)
-        if _keeps_its_shapes(twin, shared.example().inputs, state):
+        if takes_batches and _keeps_its_shapes(twin, shared.example().inputs, state):
             yield shared
     yield shared.without_batch()
 
@@ -277,7 +280,7 @@ def _keeps_its_shapes(twin: nn.Module, inputs: tuple[Any, ...], state: State) ->
         return False
     outputs = outputs_of(twin, inputs)
     return all(
-        each.growing or not isinstance(each.later, Tensor) or outputs[f"next_{each.name}"].shape == each.later.shape
+        each.growing or not isinstance(each.later, Tensor) or outputs[NEXT + each.name].shape == each.later.shape
         for each in state.carried
     )
 

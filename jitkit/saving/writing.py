@@ -23,8 +23,9 @@ class Saved:
 
     @property
     def runnable(self) -> bool:
-        """Whether jitkit can load and run the file, which it cannot do with source or with weights alone."""
-        return FORMATS[self.format].readable
+        """Whether jitkit can load the file and call it as the model: not source, weights alone, or other inputs."""
+        rewired = any(finding.code in ("state_as_inputs", "input_fixed") for finding in self.findings)
+        return FORMATS[self.format].readable and not rewired
 
 
 def write_verified(

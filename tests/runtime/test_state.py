@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import jitkit
 from tests.support.conversions import Function, opened
-from tests.support.samples import changed, weights_of
+from tests.support.samples import changed, run_json, weights_of
 
 
 class Recurrent(nn.Module):
@@ -83,6 +83,7 @@ def test_in_onnx_the_state_is_passed_in_and_out(stored, tmp_path):
     for x, expected in zip(steps, alone(stored[0], steps), strict=True):
         y, hidden = run(x, hidden)
         assert_close(y, expected)
+    assert run_json("compare", stored[1], saved.path)["ok"]
 
 
 def test_what_is_only_noted_or_cached_is_no_input(tmp_path):

@@ -36,7 +36,7 @@ def check_against_runtime(model: nn.Module, inputs: tuple[Any, ...], own: Format
         return status, f"The outputs are sensitive to rounding. {message}"
     return "failed", (
         f"The outputs differ from {own.runtime}'s by {gap}. "
-        f"{_first_difference(model, inputs, own, hold)} Do not train this file with jitkit; please report that operator."
+        f"{_first_difference(model, inputs, own, hold)} Do not train this file with jitkit; report that operator."
     )
 
 
