@@ -93,6 +93,11 @@ class MovingModule(nn.Module):
         return self
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` in oneDNN, on ordinary tensors. It has no gradient."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 def find_schema(target: object) -> FunctionSchema | None:
     """None for a node's target that is no operator."""
     return schema_of(target) if isinstance(target, OpOverload) else None
