@@ -26,6 +26,14 @@ class _Console(Console):
 @click.argument("inputs", metavar="INPUT...", type=options.FILE, nargs=-1, required=True)
 @click.option("--top-k", type=click.IntRange(1), metavar="K", default=3, show_default=True, help="Classes to show.")
 @click.option("--csv", "table", type=options.FILE, metavar="FILE", help="Also write the predictions as a table.")
+@click.option(
+    "-o",
+    "--output",
+    "folder",
+    type=options.FILE,
+    metavar="FOLDER",
+    help="Write masks, restored images, or images with their boxes, as PNG files.",
+)
 @options.runtime_option
 @options.batch_size_option
 @options.binding_options
@@ -33,7 +41,12 @@ class _Console(Console):
 @data_options
 @options.reporting
 def command(
-    model: Path, inputs: tuple[Path, ...], table: Path | None, data_settings: dict[str, Any], **settings: Any
+    model: Path,
+    inputs: tuple[Path, ...],
+    table: Path | None,
+    folder: Path | None,
+    data_settings: dict[str, Any],
+    **settings: Any,
 ) -> dict[str, Any]:
     """Give the answers of MODEL for files, folders and arrays."""
     from jitkit.core.atomic import check_writable
@@ -43,11 +56,13 @@ def command(
     if table is not None:
         check_writable(table, sparing=(model, *inputs))
     console = _Console()
-    predictions = predict(model, inputs, progress=console, **settings, **data_settings)
+    predictions = predict(model, inputs, output=folder, progress=console, **settings, **data_settings)
     if table is not None:
         write_table(table, predictions)
     elif not click.get_current_context().meta["json"]:
         output.say(output.table(("Input", "Prediction"), [(item.input, item.shown()) for item in predictions]))
+    if folder is not None:
+        output.note(f"Wrote {len(predictions):,} picture(s) to {folder}.")
     for guess in console.guesses:
         console.warn(guess)
     return {"predictions": [asdict(item) for item in predictions], "guesses": console.guesses}

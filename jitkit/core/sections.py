@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import colorsys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+PANEL_SIDE = 480
+Colour = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -40,4 +44,29 @@ class Gallery:
     figures: Sequence[Figure]
 
 
-Section = Table | Confusion | Gallery
+@dataclass(frozen=True)
+class Panels:
+    """Pictures of one sample, side by side."""
+
+    pictures: Mapping[str, Image]
+    """By their titles, such as "Truth" and "Prediction". The report shrinks them to `PANEL_SIDE`."""
+    caption: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    title: str
+    rows: Sequence[Panels]
+    key: Mapping[str, Colour] = field(default_factory=dict)
+    """What the colours in the pictures stand for."""
+
+
+Section = Table | Confusion | Gallery | Comparison
+
+
+def class_colour(label: int) -> Colour:
+    """Neighbouring numbers are far apart in hue, and those of a like hue differ in shade."""
+    saturation, value = ((0.85, 0.95), (0.9, 0.65), (0.5, 1.0))[label // 3 % 3]
+    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(0.6 + label * 0.382, saturation, value))
+    return red, green, blue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +17,14 @@ from jitkit.core.state import metadata_of, name_of
 from jitkit.data.settings import DataSettings, recorded_reading
 from jitkit.data.sources import unlabelled
 from jitkit.inference.evaluation import forward_of
+from jitkit.inference.picture_folder import PictureFolder
 from jitkit.inference.runtimes import ModelLike, open_runtime
 from jitkit.modalities.options import Channels, Options, ShapeLike
 from jitkit.modalities.protocol import Inputs
 from jitkit.model import load
 from jitkit.tasks.batches import SplitBatches
 from jitkit.tasks.binding import bind, infer_preprocessor
+from jitkit.tasks.protocol import Drawing
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torch_compat import tree_leaves
 
@@ -30,6 +33,7 @@ def predict(
     model: ModelLike,
     images: Any,
     *,
+    output: str | os.PathLike[str] | None = None,
     top_k: int = 3,
     batch_size: int = 256,
     normalize: str = "auto",
@@ -42,7 +46,10 @@ def predict(
     progress: Progress | None = None,
     **options: Any,
 ) -> list[Prediction]:
-    """An answer for each sample of some files, folders, arrays, or a split. `options` are the other flags."""
+    """An answer for each sample of some files, folders, arrays, or a split. `options` are the other flags.
+
+    Masks, restored images, and images with their boxes are written into the folder `output`.
+    """
     if batch_size < 1:
         raise JitkitError("The batch size must be at least 1.")
     options |= {"normalize": normalize, "mean": mean, "std": std, "input_shape": input_shape}
@@ -51,19 +58,32 @@ def predict(
     opened = open_runtime(model, runtime, device, progress)
     split = unlabelled(images, **reading, recorded=recorded_reading(metadata_of(opened.model)))
     binding, _ = bind(opened.model, [split], asked, progress, labelled=False)
-    predictions: dict[int, Prediction] = {}
+    task, predictions = binding.task, dict[int, Prediction]()
+    sources = [split.locate(position) for position in range(len(split))]
+    if output is not None and not isinstance(task, Drawing):
+        raise JitkitError(
+            f"--output is for masks, images and boxes, and the answers of {name_of(opened.model)} are none of those. "
+            "--csv FILE writes them as a table; --task says what the model does."
+        )
+    folder = None if output is None else PictureFolder(output, sources)
     groups = list(binding.preprocessor.groups(opened.model, split, progress))
     for preprocessor, positions in groups:
         batches = replace(binding, preprocessor=preprocessor).batches(split, opened.model, batch_size)
         assert isinstance(batches, SplitBatches)
         pieces = positions.split(batch_size)
         with evaluating(opened.model), state_kept(opened.model), explaining_memory(batch_size):
-            forward = forward_of(opened, binding.task, len(pieces))
+            forward = forward_of(opened, task, len(pieces))
             for piece, prepared in zip(pieces, batches.prepared(pieces), strict=True):
-                outputs, names = forward(*prepared.inputs), [split.locate(position) for position in piece.tolist()]
+                outputs, names = forward(*prepared.inputs), [sources[position] for position in piece.tolist()]
                 _refuse_nan(outputs, names)
-                answers = zip(piece.tolist(), binding.task.decode(outputs, prepared.geometry), names, strict=True)
-                predictions |= {position: replace(answer, input=name) for position, answer, name in answers}
+                answers = zip(piece.tolist(), task.decode(outputs, prepared.geometry), strict=True)
+                for index, (position, answer) in enumerate(answers):
+                    fields: dict[str, Any] = {"input": sources[position]}
+                    if folder and isinstance(task, Drawing):
+                        image = preprocessor.preview(split, position)
+                        picture = task.picture(answer, image, outputs, prepared.geometry, index)
+                        fields["output"] = folder.write(position, picture)
+                    predictions[position] = replace(answer, **fields)
     progress.guessed(binding.preprocessor.guesses())
     return [predictions[position] for position in range(len(split))]
 

@@ -13,6 +13,7 @@ from PIL.Image import Image
 
 from jitkit.core.atomic import staged
 from jitkit.core.results import Evaluation
+from jitkit.core.sections import PANEL_SIDE
 from jitkit.inference.evaluation import Measured
 from jitkit.reports.chart import charts_of
 from jitkit.training.history import History
@@ -33,7 +34,12 @@ def write_report(
     jinja = jinja2.Environment(
         loader=jinja2.PackageLoader("jitkit.reports", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    jinja.filters |= {"png": _png, "short_path": _short_path, "kind": lambda value: type(value).__name__}
+    jinja.filters |= {
+        "png": _png,
+        "panel": _panel,
+        "short_path": _short_path,
+        "kind": lambda value: type(value).__name__,
+    }
     settings = asdict(history.recipe).items() if history else ()
     page = jinja.get_template("page.html").render(
         title=title,
@@ -53,7 +59,17 @@ def write_report(
 
 def _png(picture: Image) -> str:
     picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
-    picture.save(buffer := io.BytesIO(), "PNG")
+    return _encoded(picture, "PNG")
+
+
+def _panel(picture: Image) -> str:
+    """As PNG, a page of photos would take megabytes."""
+    picture.thumbnail((PANEL_SIDE, PANEL_SIDE))
+    return _encoded(picture.convert("RGB"), "JPEG", quality=92, subsampling=0)
+
+
+def _encoded(picture: Image, kind: str, **settings: int) -> str:
+    picture.save(buffer := io.BytesIO(), kind, **settings)
     return base64.b64encode(buffer.getvalue()).decode()
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from jitkit.adapt.head import NewHead, replace_head, required_head
@@ -214,6 +215,22 @@ class Task(ABC):
     def sections(self, result: Evaluation, before: Evaluation | None, illustrate: Illustrate | None) -> list[Section]:
         """What to show beyond the metrics. The terminal has no `illustrate`."""
         return []
+
+
+@dataclass(frozen=True)
+class Drawn(Prediction):
+    """The answer of a `Drawing` task."""
+
+    output: str | None = None
+    """The file of its picture, where one was asked for."""
+
+
+class Drawing(Task):
+    """A task whose answers `predict -o` writes as pictures. Its `decode` gives `Drawn` predictions."""
+
+    @abstractmethod
+    def picture(self, prediction: Any, image: Any, outputs: Any, geometry: Any, index: int) -> Image:
+        """For the sample at `index` of a batch, whose `image` is at its own size and may be drawn on."""
 
 
 class MetricAccumulator:
