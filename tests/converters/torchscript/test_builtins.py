@@ -1,10 +1,12 @@
 """The expected values are those that torch.jit and torchvision give."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from jitkit_converters.errors import UnsupportedError
-from jitkit_converters.torchscript.ops import vision
+from jitkit_converters.torchscript.ops import recurrent, vision
 from jitkit_converters.torchscript.reader import read
 
 TEXT, LARGE = "éaz\xa0b", 2**40 + 1
@@ -55,3 +57,20 @@ def test_boxes_are_suppressed_and_pooled_without_torchvision(crafted):
     ramp = torch.arange(8.0).expand(2, 1, 8, 8) * torch.tensor([1, 10]).view(2, 1, 1, 1)
     pooled = vision.roi_align(ramp, torch.tensor([[1.0, 2, 2, 10, 10]]), 0.5, 1, 2, -1, True)
     assert pooled.flatten().tolist() == [15, 35]
+
+
+def test_lengths_of_packed_sequences_stay_on_the_cpu(crafted):
+    body = """lengths = torch.to(torch.tensor([2, 1]), torch.device("cpu"), 4)
+data, sizes, = torch._pack_padded_sequence(torch.to(x, torch.device("cpu"), 6), lengths, True)
+return data"""
+    loaded = read(crafted(body))
+    assert loaded.module.to("meta")(torch.ones(2, 2, 4)).shape == (3, 4)
+
+
+@pytest.mark.parametrize(("gradients", "expected"), [(True, (0.0, True)), (False, (0.5, False))])
+def test_cudnn_is_in_training_mode_without_dropout_whenever_gradients_are_wanted(monkeypatch, gradients, expected):
+    calls = SimpleNamespace(input=lambda *args: args[5:7])
+    monkeypatch.setattr(recurrent, "aten", SimpleNamespace(gru=calls))
+    on_gpu, weights = SimpleNamespace(is_cuda=True), [torch.ones(3, 1)] * 2
+    with torch.set_grad_enabled(gradients):
+        assert recurrent._layer("gru")(on_gpu, None, weights, False, 2, 0.5, False, False, True) == expected

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from jitkit_converters.torch_compat import own_buffers, own_modules, own_parameters
 from jitkit_converters.torchscript.codegen.objects import ScriptModule, as_parameter, assign, call, python_name
+from jitkit_converters.torchscript.codegen.stock import make_stock
 from jitkit_converters.torchscript.file import packed
 from jitkit_converters.torchscript.file.contents import Contents
 from jitkit_converters.torchscript.file.faults import Fault
@@ -37,6 +38,7 @@ class Builder:
         weights = [contents.constants[index] for index, name in plan.names.items() if len(name) == 2]
         self._parameter_places = {tensor.place for tensor in (*contents.parameters, *weights)}
         self._built: dict[Any, Any] = {}
+        self._stock_classes: dict[type, type] = {}
 
     def value(self, stored: Any, owner: ScriptModule | None = None) -> Any:
         """One stored value is one object, wherever it occurs. `owner` is the module that it lies in."""
@@ -98,6 +100,7 @@ class Builder:
         if isinstance(live, ScriptModule):
             live.training = False
             _keep_parameter_lists_by_name(live)
+            make_stock(live, source, self._stock_classes)
         return live
 
     def _empty_module(self, source: Class) -> ScriptModule:

@@ -16,11 +16,12 @@ import torch
 from jitkit_converters.batch import batch_size
 from jitkit_converters.errors import listed, printable
 from jitkit_converters.protocol import Finding
+from jitkit_converters.torch_compat import own_buffers, own_modules, own_parameters
 from jitkit_converters.torchscript.codegen import objects, support
 from jitkit_converters.torchscript.codegen.objects import python_name
 from jitkit_converters.torchscript.codegen.translation import INDENT, Context, FunctionTranslation, is_identifier
 from jitkit_converters.torchscript.file.faults import Fault, OverLimit
-from jitkit_converters.torchscript.file.syntax import Class, Program
+from jitkit_converters.torchscript.file.syntax import Class, Program, dotted
 from jitkit_converters.torchscript.ops.containers import is_instance
 from jitkit_converters.torchscript.ops.numbers import Number, as_tensors
 from jitkit_converters.torchscript.ops.resolution import Operators, is_forbidden
@@ -134,7 +135,7 @@ def compile_classes(translation: Translation, defaults: Mapping[int, Any]) -> di
         ) from error
     exec(code, namespace)
     for qualname, name in translation.class_names.items():
-        classes[qualname] = _described(namespace[name], translation.program.classes[qualname])
+        classes[qualname] = _described(namespace[name], translation.program.classes[qualname], translation.program)
     return classes
 
 
@@ -155,7 +156,7 @@ def _with_fields(made: Any, fields: dict[str, str]) -> Any:
     return made
 
 
-def _described(made: Any, source: Class) -> Any:
+def _described(made: Any, source: Class, program: Program) -> Any:
     made.__name__ = made.__qualname__ = _label(source.qualname) or "Module"
     made._jitkit_name = source.qualname
     made._jitkit_fields = {name: python_name(name) for name in source.attributes}
@@ -163,6 +164,12 @@ def _described(made: Any, source: Class) -> Any:
     taken = {*made._jitkit_fields.values(), *made._jitkit_methods.values()}
     if len(taken) != len(source.attributes) + len(source.methods):
         raise Fault(f"two members of the class {source.name} have the same name")
+    for name, kind in source.attributes.items() if source.kind == "module" else ():
+        child = program.classes.get(dotted(kind) or "")
+        table = own_parameters if name in source.parameters else own_buffers if name in source.buffers else None
+        table = own_modules if child and child.kind == "module" else table
+        if table and not hasattr(made, python_name(name)):
+            setattr(made, python_name(name), objects.Member(python_name(name), table))
     for name, value in source.values.items():
         if python_name(name) not in taken and not hasattr(made, python_name(name)):
             # The code has these inlined. They are there for people, who look for `in_features` and the like.

@@ -151,6 +151,19 @@ def python_name(stored: str) -> str:
     return name + "_" if name in _TAKEN else name
 
 
+class Member:
+    """Finds a stored submodule or tensor at once, where Python would first fail and then ask `__getattr__`."""
+
+    def __init__(self, name: str, table: Callable[[nn.Module], dict[str, Any]]) -> None:
+        self._name, self._table = name, table
+
+    def __get__(self, holder: nn.Module, owner: type | None = None) -> Any:
+        try:
+            return self._table(holder)[self._name]
+        except KeyError:
+            raise AttributeError(self._name) from None
+
+
 def attribute(holder: Any, name: str) -> Any:
     fields = getattr(type(holder), "_jitkit_fields", None)
     if fields is not None and name in fields:
@@ -165,7 +178,7 @@ def attribute(holder: Any, name: str) -> Any:
 
 def assign(holder: Any, name: str, value: Any) -> None:
     own = getattr(type(holder), "_jitkit_fields", {}).get(name)
-    if own is None or not isinstance(holder, ScriptModule | ScriptObject):
+    if own is None or not isinstance(holder, (ScriptModule, ScriptObject)):
         raise AttributeError(f"{type(holder).__name__} has no stored attribute {name!r} to set")
     if isinstance(holder, ScriptObject):
         vars(holder)[own] = value

@@ -17,6 +17,7 @@ from jitkit_converters.torchscript.ops.strings import bytewise
 from jitkit_converters.torchscript.ops.strings import item as item_of
 
 aten = torch.ops.aten
+_ALL, _PLAIN_BOUNDS = slice(None), {int, type(None)}
 
 ERRORS = {
     f"builtins.{error.__name__}": error
@@ -136,6 +137,11 @@ def set_item(holder: Any, key: Any, value: Any) -> Any:
 
 @builtin("slice")
 def slice_of(holder: Any, *args: Any, **options: Any) -> Any:
+    if type(holder) is Tensor and not options and _PLAIN_BOUNDS.issuperset(map(type, args)):
+        # Indexing is the same operator, without the cost of a call by schema.
+        dim, start, end, step = args + (0, None, None, 1)[len(args) :]
+        index = slice(start, end, step)
+        return holder[(*(_ALL,) * dim, index) if dim >= 0 else (..., index, *(_ALL,) * ~dim)]
     if isinstance(holder, Tensor):
         return aten.slice.Tensor(holder, *args, **options)
     start, end, step = (*args, None, None, None)[:3]

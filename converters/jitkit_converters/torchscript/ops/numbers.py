@@ -80,9 +80,16 @@ def arithmetic(compute: Implementation) -> Implementation:
         if type(a) is Number or type(b) is Number:
             return _like(_wrapped(compute(plain(a), plain(b), *rest, **options)), a, b)
         result = compute(a, b, *rest, **options)
-        return _wrapped(result) if type(result) is int else whole(result) if type(result) is str else result
+        if type(result) is int:
+            return result if -_SIGN <= result < _SIGN else _wrapped(result)
+        return whole(result) if type(result) is str else result
 
     return run
+
+
+def _comparison(compare: Implementation) -> Implementation:
+    on_numbers = arithmetic(compare)
+    return lambda a, b: on_numbers(a, b) if type(a) is Number or type(b) is Number else compare(a, b)
 
 
 def in_place(compute: Implementation, method: str) -> Implementation:
@@ -146,7 +153,7 @@ builtins(
         "__xor__": arithmetic(operator.xor),
         "__lshift__": _shift(operator.lshift),
         "__rshift__": _shift(operator.rshift),
-        **{name: arithmetic(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+        **{name: _comparison(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     }
 )
 
@@ -160,6 +167,8 @@ def _real_power(base: Any, exponent: Any) -> Any:
 @builtin("pow")
 def power(base: Any, exponent: Any) -> Any:
     """Unlike Python's, a power of two integers is a float, and a root of a negative number is NaN."""
+    if isinstance(base, Tensor):
+        return base ** plain(exponent)
     integers = isinstance(base, int | torch.SymInt) and isinstance(exponent, int | torch.SymInt)
     return _real_power(torch.sym_float(base) if integers else base, exponent)
 
@@ -227,7 +236,7 @@ def to_number(value: Any) -> Any:
 
 @builtin("Int", "IntImplicit", "prim::Int")
 def to_int(value: Any) -> Any:
-    number = to_number(value)
+    number = value if type(value) in (int, float) else to_number(value)
     # This is what x86 makes of a float that 64 bits cannot hold.
     return -_SIGN if type(number) is float and not abs(number) < _SIGN else torch.sym_int(number)
 
@@ -244,7 +253,7 @@ def to_complex(real: Any, imaginary: Any) -> complex:
 
 @builtin("Bool", "prim::Bool")
 def to_bool(value: Any) -> bool:
-    return bool(plain(value))
+    return bool(value.value if type(value) is Number else value)
 
 
 def _extreme(of_two: Implementation, of_many: Implementation) -> Implementation:

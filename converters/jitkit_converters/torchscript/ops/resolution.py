@@ -11,10 +11,20 @@ import torch
 
 from jitkit_converters.errors import UnsupportedError, printable
 from jitkit_converters.torch_compat import dispatcher_overloads, schema_of
-from jitkit_converters.torchscript.ops import attention, containers, numbers, old, quantized, strings, tensors, vision
+from jitkit_converters.torchscript.ops import (
+    attention,
+    containers,
+    numbers,
+    old,
+    quantized,
+    recurrent,
+    strings,
+    tensors,
+    vision,
+)
 from jitkit_converters.torchscript.ops.registry import Implementation, find_builtin
 
-__all__ = ["Operators", "attention", "containers", "numbers", "old", "strings", "tensors", "vision"]
+__all__ = ["Operators", "attention", "containers", "numbers", "old", "recurrent", "strings", "tensors", "vision"]
 
 FORBIDDEN = re.compile(
     r"(::|_)(file|save|load|socket|url)($|_)|^video_reader::|sox_io|PythonOp$|^prim::rpc_|^aten::(_print|dist_|to_here)"
@@ -32,7 +42,7 @@ PACKAGES |= {"fbgemm": "fbgemm_gpu", "pyg": "pyg_lib", "detectron2": "detectron2
 
 _PUBLIC = (
     "addmm batch_norm bmm cat conv1d conv2d conv3d dropout dropout_ embedding feature_dropout flatten group_norm "
-    "layer_norm matmul max_pool2d permute relu relu_ reshape sigmoid stack t transpose unsqueeze"
+    "layer_norm lstm_cell matmul max_pool2d permute relu relu_ reshape sigmoid squeeze stack t transpose unsqueeze"
 )
 _FUNCTIONAL = "avg_pool2d gelu linear"
 PUBLIC = {

@@ -90,6 +90,8 @@ def contiguous(x: Tensor, memory_format: int = 0) -> Tensor:
 @builtin("to")
 def to(x: Tensor, *args: Any, **options: Any) -> Tensor:
     """All seven overloads. Each takes its targets first, then `non_blocking`, `copy` and a memory format."""
+    if len(args) == 1 and not options and type(x) is Tensor and type(args[0]) in (int, torch.device):
+        return x.to(dtype=dtype_of(args[0])) if type(args[0]) is int else x.to(device=args[0])
     flags = next((i for i, value in enumerate(args) if isinstance(value, bool)), len(args))
     dtype, device = options.get("dtype"), options.get("device")
     for target in args[:flags]:

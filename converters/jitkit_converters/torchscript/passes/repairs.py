@@ -3,20 +3,30 @@
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from jitkit_converters.errors import printable
 from jitkit_converters.protocol import Finding
 from jitkit_converters.torchscript.file.contents import Contents
 from jitkit_converters.torchscript.file.stored import StoredObject
-from jitkit_converters.torchscript.file.syntax import Class, Function, Program, Use, argument, attribute_of, literal_of
+from jitkit_converters.torchscript.file.syntax import (
+    Class,
+    Function,
+    Program,
+    Use,
+    argument,
+    attribute_of,
+    literal_of,
+    operator_of,
+)
 
 _DROPOUTS = [f"aten::{kind}dropout{end}" for kind in ("", "feature_", "alpha_", "feature_alpha_") for end in ("", "_")]
 _RECURRENT = [f"aten::{kind}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
 _NORMS = ("aten::batch_norm", "aten::native_batch_norm", "aten::instance_norm")
 _DTYPE_POSITIONS = {"aten::to": (1, 2), "aten::softmax": (2,), "aten::log_softmax": (2,)}
 _CONTROL_FLOW = (ast.If, ast.For, ast.While, ast.With)
+_LONGEST_CHAIN = 4
 FLOAT32 = 6
 USUAL_MOMENTUM = 0.1
 
@@ -74,9 +84,7 @@ def is_frozen(source: Class) -> bool:
     return source.kind == "module" and "training" not in source.attributes and "__buffers__" in source.lists
 
 
-def plan_repairs(
-    program: Program, following: Collection[int], widened: bool, contents: Contents | None = None
-) -> Repairs:
+def plan_repairs(program: Program, following: Collection[int], widened: bool, contents: Contents) -> Repairs:
     """`following` are the dtypes that become the module's own; `widened` says that it is stored in half precision."""
     repairs = Repairs()
     for _, function in program.all_functions():
@@ -87,7 +95,7 @@ def plan_repairs(
     traced = [
         each for each in program.distinct_classes if each.kind == "module" and not is_frozen(each) and is_traced(each)
     ]
-    in_training = contents is None or _is_trace_of_training(contents, traced)
+    in_training = _is_trace_of_training(contents, traced)
     for source in traced:
         for method in source.methods.values():
             modes = _Modes(repairs, source, method, in_training)
@@ -124,6 +132,7 @@ def _was_training(stored: StoredObject) -> bool:
 
 def _repair_devices(repairs: Repairs, function: Function) -> None:
     compared = {id(each) for use in function.uses if use.operator in ("aten::eq", "aten::ne") for each in use.call.args}
+    compared |= {id(node) for node in _devices_of_lengths(function)}
     for operator, call in function.uses:
         if operator == "aten::device" and call.args and id(call) not in compared:
             name = literal_of(call.args[0])
@@ -132,6 +141,24 @@ def _repair_devices(repairs: Repairs, function: Function) -> None:
                 repairs.devices.update({name} - {"cpu"})
         elif operator == "aten::cuda":
             repairs.devices.add("cuda")
+
+
+def _devices_of_lengths(function: Function) -> Iterator[ast.expr]:
+    """The literals that put the lengths of packed sequences, or indices into them, on the CPU, where they must be."""
+    for operator, call in function.uses:
+        node = call.args[1] if len(call.args) > 1 else None
+        if node and operator == "aten::index":
+            lists = [each for each in ast.walk(function.resolve(node)) if isinstance(each, ast.List) and each.elts]
+            is_lengths = operator_of(function.resolve(call.args[0])) == "aten::_pad_packed_sequence"
+            node = lists[0].elts[0] if is_lengths and lists else None
+        elif operator != "aten::_pack_padded_sequence":
+            continue
+        for _ in range(_LONGEST_CHAIN):
+            node = node and function.resolve(node)
+            if isinstance(node, ast.Call) and node.args and operator_of(node) in ("aten::to", "aten::sort"):
+                given = [function.resolve(each) for each in (*node.args, *(option.value for option in node.keywords))]
+                yield from (each for each in given if ast.unparse(each) == "torch.device('cpu')")
+                node = node.args[0]
 
 
 def _repair_dtypes(repairs: Repairs, use: Use, following: Collection[int], widened: bool) -> None:

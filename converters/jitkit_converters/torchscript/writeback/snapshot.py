@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from jitkit_converters.errors import JitkitError, printable
 from jitkit_converters.torchscript.codegen.objects import ScriptModule, call, python_name
+from jitkit_converters.torchscript.codegen.stock import can_stand_in, stock_class
 from jitkit_converters.torchscript.file import packed
 from jitkit_converters.torchscript.file.contents import Contents
 from jitkit_converters.torchscript.file.stored import (
@@ -129,8 +130,8 @@ class Snapshot:
             parts = {part: self.take(part, value, path) for part, value in packed.current_values(stored, live)}
             return substituted(stored, parts)
         source = self._contents.class_of(stored)
-        if getattr(live, "_jitkit_name", None) != source.qualname and not _is_plain_linear(source, stored, live):
-            raise misfit(path, f"is now a {type(live).__name__}, whose code the file does not have")
+        if getattr(live, "_jitkit_name", None) != source.qualname and not can_stand_in(live, source, stored.state):
+            raise misfit(path, f"is now a {type(live).__name__}, whose code or settings the file does not have")
         if isinstance(live, nn.Module):
             self.modules.append((source, live))
         if isinstance(live, ScriptModule):
@@ -147,7 +148,7 @@ class Snapshot:
             return False
         own, path = python_name(name), f"{path}.{name}".lstrip(".")
         if not hasattr(holder, own):
-            if type(holder) is nn.Linear:
+            if type(holder) is stock_class(source):
                 return stored
             raise misfit(path, "has been removed")
         live = getattr(holder, own)
@@ -155,6 +156,7 @@ class Snapshot:
         if (
             taken is not stored
             and not isinstance(live, nn.Module)
+            and stock_class(source) is None
             and name not in (*source.parameters, *source.buffers)
         ):
             self.changed_state.append(path)
@@ -182,16 +184,6 @@ def misfit(path: str, problem: str) -> JitkitError:
 
 def _same(new: list[Any], old: Any) -> bool:
     return len(new) == len(old) and all(a is b for a, b in zip(new, old, strict=True))
-
-
-def _is_plain_linear(source: Class, stored: StoredObject, live: Any) -> bool:
-    """A new `nn.Linear` computes what a stored one does, so the stored code serves for it."""
-    return (
-        type(live) is nn.Linear
-        and source.qualname.startswith("__torch__.torch.nn.modules.linear.")
-        and source.name == "Linear"
-        and (stored.state.get("bias") is None) == (live.bias is None)
-    )
 
 
 def _state_in_eval_mode(live: Any) -> Any:

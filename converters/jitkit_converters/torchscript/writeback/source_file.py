@@ -126,7 +126,7 @@ class ArchiveSourceFile:
         # These constants are only for people to read, and all layers of one class share them.
         instances = Counter(source for source, _ in snapshot.modules)
         for source, layer in snapshot.modules if self._written is self.contents else ():
-            for name in ("in_features", "out_features", "out_channels"):
+            for name in ("in_features", "out_features", "in_channels", "out_channels"):
                 stated, size = source.values.get(name), vars(layer).get(name)
                 if stated and type(size) is int and size != literal_of(stated) and instances[source] == 1:
                     edits[source.file].append((stated, str(size)))
