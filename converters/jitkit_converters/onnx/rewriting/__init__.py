@@ -1,0 +1,1 @@
+"""A finished file made ready to ship: another dtype, or its preprocessing inside."""

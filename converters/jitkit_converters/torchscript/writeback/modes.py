@@ -1,0 +1,26 @@
+"""The modes that an archive's modules were saved in."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jitkit_converters.protocol import Loaded
+from jitkit_converters.torchscript.codegen.objects import python_name
+from jitkit_converters.torchscript.file.stored import StoredObject
+from jitkit_converters.torchscript.writeback.source_file import ArchiveSourceFile
+
+
+def stored_modes(loaded: Loaded) -> dict[str, bool]:
+    """A module that stores no mode, such as one that holds a frozen file's constants, has its parent's."""
+    assert isinstance(loaded.source_file, ArchiveSourceFile)
+    stored, modes = dict(_modes(loaded.source_file.contents.root, ())), dict[str, bool]()
+    for name, _ in loaded.module.named_modules():
+        modes[name] = stored.get(name, modes.get(name.rpartition(".")[0], False))
+    return modes
+
+
+def _modes(stored: Any, path: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
+    if type(stored) is StoredObject and type(stored.state) is dict:
+        if type(training := stored.state.get("training")) is bool:
+            yield ".".join(path), training
+        for name, child in stored.state.items():
+            yield from _modes(child, (*path, python_name(name)))

@@ -1,0 +1,1 @@
+"""Saving for deployment: another dtype or embedded preprocessing, and what that costs."""

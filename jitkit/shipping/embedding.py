@@ -1,0 +1,77 @@
+"""Putting a model's preprocessing into its file."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from jitkit.core import tolerances
+from jitkit.core.difference import difference
+from jitkit.core.progress import Progress, Silent
+from jitkit.core.state import format_of, metadata_of, name_of
+from jitkit.data.reading import from_arrays
+from jitkit.data.split import Split
+from jitkit.inference.runtimes import Runtime, open_runtime
+from jitkit.modalities.options import Options
+from jitkit.modalities.protocol import Preprocessor
+from jitkit.saving.verification import flat_outputs
+from jitkit.tasks.binding import infer_preprocessor
+from jitkit_converters.errors import JitkitError
+
+_SHAPES = ((1.3, 1.9), (2.1, 1.2), (0.7, 0.9))
+"""Of the images that check the result, as multiples of the model's own size: wide, tall, and too small."""
+
+
+def stated_preprocessor(model: nn.Module, options: Options, progress: Progress) -> Preprocessor:
+    """Without data, from what the user, the record and the configuration say."""
+    if (kind := metadata_of(model).input_kind) not in (None, "image"):
+        raise JitkitError(f"--embed-preprocessing is for images, and {name_of(model)} takes {kind} input.")
+    return infer_preprocessor(model, _as_split(_picture(224, 224)), options, progress)
+
+
+def embed(plain: Runtime, source: Path, file: Path, preprocessor: Preprocessor) -> float:
+    """Write `source`, which `plain` runs, with the preprocessing in front. Gives the largest difference of the two."""
+    target, (steps, config) = format_of(plain.model), preprocessor.embedded()
+    assert target is not None and plain.session is not None
+    target.embed_preprocessing(source, file, steps, replace(metadata_of(plain.model), **config).to_json())
+    embedded, largest = open_runtime(file, target.runtime, "cpu", Silent()).session, 0.0
+    assert embedded is not None
+    for factors in _SHAPES if steps.size else (None,):
+        size = [round(side * factor) for side, factor in zip(steps.size or (), factors or (), strict=True)]
+        pixels = _picture(*size) if size else _own_picture(preprocessor, steps.transpose)
+        expected = plain.session(*preprocessor.inputs(_as_split(pixels), torch.arange(1), torch.device("cpu")))
+        gap = difference(flat_outputs(embedded(pixels)), flat_outputs(expected))
+        if not gap.within(tolerance := _tolerance(plain.model)):
+            raise JitkitError(
+                f"{file.name} was not written: on an image of {pixels.shape[1]} x {pixels.shape[2]}, its outputs "
+                f"differ from the model's by {gap} (allowed: {tolerance:g}). Preprocess outside the model."
+            )
+        largest = max(largest, gap.absolute)
+    return largest
+
+
+def _tolerance(model: nn.Module) -> float:
+    """A model that takes integers sees a whole step where the two resizers round apart."""
+    rounds = any(spec.dtype and not spec.dtype.is_floating_point for spec in model.signature.inputs)  # type: ignore[union-attr]
+    return max(tolerances.of_conversion(model), tolerances.THREE_DIGITS if rounds else 0)
+
+
+def _own_picture(preprocessor: Preprocessor, transposed: bool) -> torch.Tensor:
+    """At a size that is known to run."""
+    geometry = preprocessor(preprocessor.load(_as_split(_picture(8, 8)), torch.arange(1))).geometry
+    return _picture(*geometry.input_size[:: -1 if transposed else 1])
+
+
+def _picture(height: int, width: int) -> torch.Tensor:
+    """[1, height, width, 3] of uint8: patches of colour, with some grain."""
+    generator = torch.Generator().manual_seed(0)
+    patches = F.interpolate(torch.rand(1, 3, 6, 6, generator=generator), (height, width), mode="bilinear")
+    return (215 * patches + 40 * torch.rand(patches.shape, generator=generator)).byte().permute(0, 2, 3, 1).contiguous()
+
+
+def _as_split(pixels: torch.Tensor) -> Split:
+    return from_arrays(pixels, [0], channels="last", pixel_max=255)

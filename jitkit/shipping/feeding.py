@@ -1,0 +1,86 @@
+"""The user's data, bound to the model that is shipped."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jitkit.core.progress import Progress
+from jitkit.core.state import metadata_of
+from jitkit.data.reading import load_data
+from jitkit.data.settings import recorded_reading
+from jitkit.data.sources import DataLike, Source, sources_of, unlabelled
+from jitkit.data.split import Split
+from jitkit.modalities.options import Options
+from jitkit.modalities.protocol import Inputs, Preprocessor
+from jitkit.tasks.binding import bind, infer_preprocessor
+from jitkit.tasks.protocol import Task
+from jitkit_converters.errors import JitkitError
+from jitkit_converters.torch_compat import tree_leaves, tree_map_only
+
+BATCH_SIZE = 32
+"""For data that comes without batches."""
+
+
+@dataclass(frozen=True)
+class BoundData:
+    preprocessor: Preprocessor
+    train: Source
+    test: Source
+    task: Task | None = None
+    """None where the outputs cannot be measured against labels."""
+
+    def batches(self, source: Source, size: int, count: int) -> list[Inputs]:
+        """Up to `count` samples from all over the source, on the CPU, in batches of exactly `size`."""
+        if isinstance(source, Split):
+            order = torch.randperm(len(source), generator=torch.Generator().manual_seed(0))[:count]
+            pieces = order.repeat(size)[: -(-len(order) // size) * size].split(size)
+            return [self.preprocessor.inputs(source, piece, torch.device("cpu")) for piece in pieces]
+        rows = (batch for inputs, _ in source.items() for batch in _in_pieces(inputs, size))
+        return list(islice(rows, -(-count // size)))
+
+
+def _in_pieces(inputs: Inputs, size: int) -> list[Inputs]:
+    length = next((len(leaf) for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.dim()), 1)
+
+    def rows(piece: Tensor) -> Any:
+        return tree_map_only(Tensor, lambda x: x.cpu()[piece] if x.shape[:1] == (length,) else x.cpu(), inputs)
+
+    return [rows(piece % length) for piece in torch.arange(-(-length // size) * size).split(size)]
+
+
+def read_samples(model: nn.Module, path: str | os.PathLike[str], progress: Progress, **settings: Any) -> DataLike:
+    """A data set, or else samples without labels, which are enough to calibrate on."""
+    settings["recorded"] = recorded_reading(metadata_of(model))
+    try:
+        return load_data(path, **settings)
+    except JitkitError as refusal:
+        try:
+            samples = unlabelled(path, **settings)
+        except JitkitError:
+            raise refusal from None
+        progress.warn(f"Using the {len(samples):,} samples of {path} without labels, because: {refusal}")
+        return samples
+
+
+def bind_data(model: nn.Module, data: DataLike, options: Options, progress: Progress) -> BoundData:
+    """With a task where there are labels and the model predicts them."""
+    if isinstance(data, str | os.PathLike):
+        data = read_samples(model, data, progress)
+    sources = list(sources_of(data, BATCH_SIZE).values())
+    train, test, cause = sources[0], sources[-1], None
+    if not isinstance(test, Split) or test.labels.numel():
+        try:
+            binding, [aligned] = bind(model, [test], options, progress, reference=train)
+            return BoundData(binding.preprocessor, train, aligned, binding.task)
+        except JitkitError as error:
+            cause = error
+    preprocessor = infer_preprocessor(model, train, options, progress).calibrated(model, train, lambda: None, progress)
+    if cause is not None:
+        progress.warn(f"No metrics are measured, because: {cause}")
+    return BoundData(preprocessor, train, test)

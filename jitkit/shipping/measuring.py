@@ -1,0 +1,70 @@
+"""A shipped file beside its source: metrics, sizes and latencies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jitkit.core.progress import Silent
+from jitkit.core.results import Evaluation, Metric
+from jitkit.core.state import state_of
+from jitkit.inference.bench import size_of, time_in_turns
+from jitkit.inference.evaluation import measure_source
+from jitkit.inference.runtimes import Runtime
+from jitkit.modalities.options import Options
+from jitkit.modalities.protocol import Inputs
+from jitkit.probing.noise import draws_noise
+from jitkit.runtime.sessions import SessionForward
+from jitkit.shipping.feeding import BATCH_SIZE, BoundData
+from jitkit.tasks.binding import Binding, infer_preprocessor
+
+_SECONDS = 0.5
+_MOST_LOST = 0.02
+
+
+@dataclass(frozen=True)
+class Figures:
+    bytes: int
+    median_ms: float
+    """For one sample."""
+    evaluation: Evaluation | None
+
+
+def without_noise(runtime: Runtime, inputs: Inputs) -> Callable[..., Any]:
+    """The file in its runtime; one that draws random numbers gets the same ones each time."""
+    assert runtime.session is not None
+    state = state_of(runtime.model)
+    return SessionForward(state.path, state, hold_noise=True) if draws_noise(runtime.model, inputs) else runtime.session
+
+
+def side_by_side(source: Runtime, shipped: Runtime, data: BoundData, embedded: bool) -> list[Figures]:
+    own = data
+    if embedded:
+        own = replace(data, preprocessor=infer_preprocessor(shipped.model, data.test, Options(), Silent()))
+    sides = ((source, data), (shipped, own))
+    latencies = time_in_turns([source, shipped], [bound.batches(bound.test, 1, 1)[0] for _, bound in sides], _SECONDS)
+    return [
+        Figures(size_of(state_of(runtime.model).path), latency.median_ms, _evaluation(runtime, bound))
+        for (runtime, bound), latency in zip(sides, latencies, strict=True)
+    ]
+
+
+def _evaluation(runtime: Runtime, data: BoundData) -> Evaluation | None:
+    if data.task is None:
+        return None
+    # Another format may spell the final softmax with other calls.
+    task = data.task.rebound(runtime.model, data.preprocessor.probe(data.test, runtime.device))
+    return measure_source(runtime, Binding(data.preprocessor, task), data.test, BATCH_SIZE).result
+
+
+def loss_of(before: Evaluation, after: Evaluation) -> str | None:
+    """In words, if the task's first metric has lost over two points; or over 2% of itself, where it is no share."""
+    metric = next(iter(before.legend), Metric("loss", "loss", higher_is_better=False))
+    old, new = ({"loss": each.loss, **each.metrics}[metric.name] for each in (before, after))
+    is_share = metric.higher_is_better and 0 <= old <= 1
+    lost = metric.gain(old, new) / (1 if is_share else abs(old) or 1)
+    if lost <= _MOST_LOST + 1e-9:
+        return None
+    amount = f"{100 * lost:.1f} points" if is_share else f"{lost:.1%}"
+    return f"The {metric.label} went from {old:{metric.format}} to {new:{metric.format}}, which is {amount} worse."
