@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections import UserDict
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import cached_property
 from itertools import islice
@@ -10,13 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, TensorDataset
 
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.torch_compat import tree_leaves
 
-_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 Item = tuple[tuple[Any, ...], Any]
-"""The inputs and the targets of one batch."""
+"""The inputs and the targets of one batch. Where there are no targets, each sample has an empty row."""
 
 
 class Loader:
@@ -24,6 +27,7 @@ class Loader:
 
     source = "the DataLoader"
     classes = None
+    _targets_at: str | int | None = -1
 
     def __init__(self, data: Any, batch_size: int, shuffle: bool = False) -> None:
         if isinstance(data, tuple) and data and all(isinstance(part, Tensor | np.ndarray) for part in data):
@@ -39,6 +43,7 @@ class Loader:
             raise JitkitError("An iterator can be read only once. Pass the DataLoader itself, or a list of batches.")
         self._batches = data
         self.is_sharded = "Distributed" in type(getattr(data, "sampler", None)).__name__
+        self.shuffles = isinstance(getattr(data, "sampler", None), RandomSampler)
         try:
             self.batch_count = len(data) if isinstance(data, Sized) else sum(1 for _ in data)
         except TypeError:  # A DataLoader has a length only if its data set has.
@@ -46,9 +51,20 @@ class Loader:
         if not self.batch_count:
             raise JitkitError("The DataLoader gives no batches.")
 
+    def with_targets_at(self, place: str | int | None) -> Loader:
+        """A key, -1 for the last entry, or None for batches without targets."""
+        other = copy.copy(self)
+        other._targets_at = place
+        return other
+
     @cached_property
+    def first_batch(self) -> Any:
+        """As the user made it."""
+        return next(self._drawn(0))
+
+    @property
     def first(self) -> Item:
-        return next(self.items())
+        return self._divided(self.first_batch)
 
     @property
     def labels(self) -> Any:
@@ -56,7 +72,7 @@ class Loader:
         return self.first[1]
 
     def items(self, seed: int | None = None, start: int = 0) -> Iterator[Item]:
-        return map(_inputs_and_targets, islice(self._drawn(seed or 0), start, None))
+        return map(self._divided, islice(self._drawn(seed or 0), start, None))
 
     def _drawn(self, seed: int) -> Iterator[Any]:
         """The loader draws from a random stream of its own, so that skipping batches leaves the later ones alike."""
@@ -73,10 +89,19 @@ class Loader:
                 return
             yield item
 
-
-def _inputs_and_targets(item: Any) -> Item:
-    if isinstance(item, Mapping) and (key := next((k for k in _LABEL_KEYS if k in item), None)):
-        item = ({name: value for name, value in item.items() if name != key}, item[key])
-    if not isinstance(item, tuple | list) or len(item) < 2:
-        raise JitkitError('Each batch must be (inputs..., targets), or a dict with a "labels" entry.')
-    return tuple(item[:-1]), item[-1]
+    def _divided(self, batch: Any) -> Item:
+        place = self._targets_at
+        if isinstance(batch, Mapping) and place == -1:
+            place = next((key for key in LABEL_KEYS if key in batch), LABEL_KEYS[0])
+        if isinstance(batch, Mapping) and (place is None or place in batch):
+            inputs: tuple[Any, ...] = ({name: value for name, value in batch.items() if name != place},)
+        elif isinstance(batch, tuple | list) and (place is None or (place == -1 and len(batch) > 1)):
+            # A tokenizer's output is a mapping but no dict, and torch would not find the tensors in it.
+            inputs = tuple(dict(x) if isinstance(x, UserDict) else x for x in batch[: -1 if place else None])
+        elif place is None:
+            inputs = (batch,)
+        else:
+            raise JitkitError('Each batch must be (inputs..., targets), or a dict with a "labels" entry.')
+        if place is not None:
+            return inputs, batch[place]  # type: ignore[call-overload]
+        return inputs, torch.empty(next((len(x) for x in tree_leaves(inputs) if getattr(x, "ndim", 0)), 1), 0)

@@ -16,15 +16,17 @@ from jitkit.core.transfer import sent
 from jitkit.data.loader import Loader
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
+from jitkit.modalities.arguments import Arguments, accept_keywords
 from jitkit.modalities.options import PreprocessOptions
 from jitkit.modalities.protocol import Draws, Inputs, Prepared, Preprocessor
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 from jitkit_converters.protocol import ValueSpec
 from jitkit_converters.torch_compat import tree_map_only
 
 
 @dataclass(frozen=True)
 class PassThrough(Preprocessor):
+    arguments: Arguments
     specs: tuple[ValueSpec, ...]
     saved: ModelMetadata
 
@@ -39,13 +41,20 @@ class PassThrough(Preprocessor):
         if options.normalize != "auto" or options.mean is not None or options.std is not None:
             raise JitkitError("Batches from a DataLoader go to the model as they are. Normalise them in the loader.")
         state = find_state(model)
-        return cls(state.loaded.signature.inputs if state else (), saved)
+        made = cls(Arguments.of(model), state.loaded.signature.inputs if state else (), saved)
+        raw = source.first[0]
+        accept_keywords(model, inputs := made(raw).inputs)
+        if len(raw) == 1 and isinstance(raw[0], Mapping) and inputs[0] is not raw[0] and not state:
+            taken = made.arguments.taken(raw[0])
+            if unused := [key for key, value in raw[0].items() if key not in taken and isinstance(value, Tensor)]:
+                progress.warn(f"The model's forward has no parameter called {listed(unused)}, so that is left out.")
+        return made
 
     def load(self, split: Split, positions: Tensor) -> Inputs:
         return tuple(column.take(split.rows[positions]) for column in split.columns.values())
 
     def __call__(self, raw: Inputs, draws: Draws | None = None) -> Prepared:
-        if len(raw) == 1 and isinstance(raw[0], Mapping) and self.specs:
+        if len(raw) == 1 and isinstance(raw[0], Mapping):
             return Prepared(self._by_name(raw[0]))
         spread = len(raw) == 1 and isinstance(raw[0], tuple | list) and len(self.specs) != 1
         return Prepared(tuple(raw[0]) if spread else raw)
@@ -58,12 +67,12 @@ class PassThrough(Preprocessor):
         return {n: getattr(self.saved, n) for n in ("normalization", "input_shape", "input_kind", "input_settings")}
 
     def _by_name(self, given: Mapping[str, Any]) -> Inputs:
-        names, one_tensor = [spec.name for spec in self.specs], [spec.kind for spec in self.specs] == ["tensor"]
-        present = [name for name in names if name in given]
-        if present and names[: len(present)] == present:
-            return tuple(given[name] for name in present)
-        if one_tensor and len(given) == 1:
-            return tuple(given.values())
-        if len(names) > 1 or one_tensor:
-            raise JitkitError(f"A batch has the keys {list(given)}, but the model takes {names}.")
-        return (given,)
+        """A model that takes one argument, by another name, takes the dict itself; a file says if it is a tensor."""
+        arguments, one_tensor = self.arguments, [spec.kind for spec in self.specs] == ["tensor"]
+        needs = arguments.required
+        if len(needs) == 1 and arguments.taken(given).keys().isdisjoint(needs):
+            if one_tensor and len(given) == 1:
+                return tuple(given.values())
+            if not one_tensor and len(self.specs) < 2:
+                return (given,)
+        return arguments.inputs(given)
