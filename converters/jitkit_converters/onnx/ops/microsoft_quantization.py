@@ -322,9 +322,25 @@ def matmul_n_bits(
     weight_prepacked: Literal[0] = 0,
 ) -> Tensor:
     """The packed matrix does not train; computes in float whatever `accuracy_level` allows"""
-    blocks = torch.arange(K, device=a.device) // block_size if groups is None else groups[:K]
+    weight = dequantize_n_bits(b, scales, zero_points, groups, K=K, N=N, block_size=block_size, bits=bits)
+    return F.linear(a, weight.to(a.dtype), bias)
+
+
+def dequantize_n_bits(
+    b: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    groups: Tensor | None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+) -> Tensor:
+    """The matrix of MatMulNBits, as [N, K]."""
+    blocks = torch.arange(K, device=b.device) // block_size if groups is None else groups[:K]
     zeros: Tensor | int = 2 ** (bits - 1)
     if zero_points is not None:
         table = zero_points.reshape(N, -1) if zero_points.is_floating_point() else _unpacked(zero_points, bits, N)
         zeros = table[:, blocks]
-    return F.linear(a, (_unpacked(b, bits, N)[:, :K].to(a.dtype) - zeros) * scales.reshape(N, -1)[:, blocks], bias)
+    return (_unpacked(b, bits, N)[:, :K].to(scales.dtype) - zeros) * scales.reshape(N, -1)[:, blocks]
