@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from jitkit.core.devices import device_of
 from jitkit.core.intercept import ViewsAsReshapes
+from jitkit.speed.products import fast_products, has_large_products
 from jitkit.speed.rewrites import convolution_weights, speed_up
 from jitkit.speed.tracing import trace
 
@@ -26,7 +27,8 @@ class GraphCache:
         self._rewrite = rewrite and device_of(model).type == "cpu" and torch.backends.mkldnn.is_available()
         self._graphs: dict[Hashable, fx.GraphModule | None] = {}
         self._faster: dict[Hashable, Callable[..., Any]] = {}
-        self.rewrites: list[str] = []
+        self.onednn = self._rewrite and has_large_products(model)
+        self.rewrites: list[str] = ["dense layers in oneDNN"] * self.onednn
         self.weights: list[nn.Parameter] = []
         """Weights that the graphs would rather have channels last. While they are, set `channels_last`."""
         self.channels_last = False
@@ -70,10 +72,8 @@ class GraphCache:
 
     def __call__(self, *inputs: Any) -> Any:
         faster = self._faster.get(self._key(inputs)) if self._faster else None
-        if faster is not None:
-            return faster(*inputs)
-        with ViewsAsReshapes() if self.channels_last else nullcontext():
-            return self._plain(*inputs)
+        with ViewsAsReshapes() if self.channels_last and not faster else nullcontext(), fast_products(self.onednn):
+            return (faster or self._plain)(*inputs)
 
     def _key(self, inputs: tuple[Any, ...]) -> Hashable:
         return self._model.training, *((x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from jitkit.speed.small_maps import dense_convolution, depthwise_convolution
+from jitkit.speed.small_maps import dense_convolution, depthwise_convolution, pixel_convolution
 from jitkit.speed.tracing import arguments, changed_in_place, shape_of, tensor_of
 from jitkit_converters.torch_compat import UNSAFE_VIEW, find_schema
 
@@ -89,7 +89,9 @@ def _small_maps(graph: fx.GraphModule) -> bool:
         named = arguments(node)
         if isinstance(named["padding"], str) or set(named["dilation"]) != {1}:
             continue
-        faster = _small_map_form(shape_of(named["weight"]), shape_of(named["input"]), shape_of(node), named["groups"])
+        faster = _small_map_form(
+            shape_of(named["weight"]), shape_of(named["input"]), shape_of(node), named["groups"], named["padding"]
+        )
         if faster is not None:
             stride, padding = ((named[name][0], named[name][-1]) for name in ("stride", "padding"))
             node.target, node.kwargs = faster, {}
@@ -98,12 +100,16 @@ def _small_maps(graph: fx.GraphModule) -> bool:
     return changed
 
 
-def _small_map_form(weight: Shape, x: Shape, y: Shape, groups: int) -> Callable[..., torch.Tensor] | None:
+def _small_map_form(
+    weight: Shape, x: Shape, y: Shape, groups: int, padding: list[int]
+) -> Callable[..., torch.Tensor] | None:
     if len(weight) != 4 or len(x) != 4 or x[0] < 16:
         return None
     taps, pixels_in, pixels_out = weight[2] * weight[3], x[2] * x[3], y[2] * y[3]
     if groups == 1 and taps > 1 and min(weight[:2]) >= 64 and pixels_out <= 16 and pixels_in <= 64:
         return dense_convolution
+    if groups == taps == pixels_in == pixels_out == 1 and not any(padding):
+        return pixel_convolution
     if groups == weight[0] == x[1] > 1 and pixels_in <= min(taps, 16):
         return depthwise_convolution
     return None

@@ -5,6 +5,7 @@ On a 2 x 2 map, 20 of the 36 taps of a padded 3 x 3 kernel do. oneDNN computes t
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -13,13 +14,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from jitkit.speed.products import product
+
 Pair = tuple[int, int]
 
 
 def dense_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
     """`conv2d` with one group and no dilation. It is fastest with a channels-last weight."""
+    if torch.is_autocast_enabled("cpu"):
+        return functional.conv2d(x, weight, bias, stride, padding)
     y: Tensor = _TapProducts.apply(x, weight, stride, padding)
     return y if bias is None else y + bias[:, None, None]
+
+
+def pixel_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
+    """A 1 x 1 kernel on a single pixel, as in squeeze-and-excitation."""
+    y = product(x.flatten(1), weight.flatten(1))
+    return (y if bias is None else y + bias.to(y.dtype))[:, :, None, None]
 
 
 def depthwise_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
@@ -29,7 +40,7 @@ def depthwise_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride
     matrices = (weight.flatten(1) @ taps.flatten(1).to(weight)).reshape(channels, height * width, -1)
     y = _Transposed.apply(x.permute(0, 2, 3, 1).reshape(-1, channels)).view(channels, count, -1).bmm(matrices)
     y = _Transposed.apply(y.view(channels, -1)).view(count, *taps.shape[2:], channels).permute(0, 3, 1, 2)
-    return y if bias is None else y + bias[:, None, None]
+    return y if bias is None else y + bias.to(y.dtype)[:, None, None]
 
 
 @lru_cache(maxsize=64)
@@ -54,72 +65,41 @@ class _Transposed(torch.autograd.Function):
 
 
 class _TapProducts(torch.autograd.Function):
-    """With channels last, the taps of a kernel row and the pixels under them are two strided matrices, so each
-    kernel row and output column is one product, without a copy."""
+    """One product for each tap: the pixels under it, in all samples, times its matrix of weights."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> Tensor:
-        rows, kernel = x.permute(2, 0, 3, 1).contiguous(), weight.permute(0, 2, 3, 1).contiguous()
-        height, width = ((x.shape[2 + i] + 2 * padding[i] - weight.shape[2 + i]) // stride[i] + 1 for i in (0, 1))
-        y = x.new_zeros(width, height, len(x), len(weight))
-        columns = list(_column_spans(x.shape[3], width, weight.shape[3], stride[1], padding[1], x.shape[1]))
-        spans = list(_row_spans(x.shape[2], height, weight.shape[2], stride[0], padding[0]))
-        for tap, inputs, outputs in spans:
-            pixels, taps = _as_matrix(rows[inputs]), kernel[:, tap].flatten(1)
-            for column, under, used in columns:
-                y[column, outputs].flatten(0, 1).addmm_(pixels[:, under], taps[:, used].T)
-        ctx.save_for_backward(x, kernel)
-        ctx.spans = spans, columns
-        return y.permute(2, 3, 1, 0).clone(memory_format=torch.channels_last)
+        size = [(x.shape[2 + i] + 2 * padding[i] - weight.shape[2 + i]) // stride[i] + 1 for i in (0, 1)]
+        rows, columns = (_spans(x.shape[2 + i], size[i], weight.shape[2 + i], stride[i], padding[i]) for i in (0, 1))
+        ctx.taps = [tuple(zip(*spans, strict=True)) for spans in itertools.product(rows, columns)]
+        pixels, kernel = x.permute(2, 3, 0, 1).contiguous(), weight.permute(2, 3, 0, 1)
+        y = x.new_zeros(*size, len(x), len(weight))
+        for tap, inputs, outputs in ctx.taps:
+            y[outputs].add_(product(pixels[inputs].flatten(0, 2), kernel[tap]).view_as(y[outputs]))
+        ctx.save_for_backward(x, weight)
+        return y.permute(2, 3, 0, 1).clone(memory_format=torch.channels_last)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, kernel), (spans, columns) = ctx.saved_tensors, ctx.spans
-        rows, y = x.permute(2, 0, 3, 1).contiguous(), gradients[0].permute(3, 2, 0, 1).contiguous()
-        to_rows = torch.zeros_like(rows) if ctx.needs_input_grad[0] else None
-        to_kernel = torch.zeros_like(kernel) if ctx.needs_input_grad[1] else None
-        for tap, inputs, outputs in spans:
-            pixels, taps = _as_matrix(rows[inputs]), kernel[:, tap].flatten(1)
-            to_pixels = torch.zeros_like(pixels)
-            for column, under, used in columns:
-                piece = y[column, outputs].flatten(0, 1)
-                if to_kernel is not None:
-                    to_kernel[:, tap].flatten(1)[:, used].addmm_(piece.T, pixels[:, under])
-                if to_rows is not None:
-                    to_pixels[:, under].addmm_(piece, taps[:, used])
-            if to_rows is not None:
-                to_rows[inputs] += to_pixels.view(-1, *rows.shape[1:])
-        return (
-            None if to_rows is None else to_rows.permute(1, 3, 0, 2).contiguous(memory_format=torch.channels_last),
-            None if to_kernel is None else to_kernel.permute(0, 3, 1, 2),
-            None,
-            None,
-        )
+        x, weight = ctx.saved_tensors
+        pixels, y = (each.permute(2, 3, 0, 1).contiguous() for each in (x, gradients[0]))
+        to_pixels = torch.zeros_like(pixels) if ctx.needs_input_grad[0] else None
+        to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        for (row, column), inputs, outputs in ctx.taps:
+            piece = y[outputs].flatten(0, 2)
+            if to_weight is not None:
+                to_weight[:, :, row, column] = product(piece.T, pixels[inputs].flatten(0, 2).T)
+            if to_pixels is not None:
+                to_pixels[inputs].add_(product(piece, weight[:, :, row, column].T).view_as(pixels[inputs]))
+        if to_pixels is not None:
+            to_pixels = to_pixels.permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)
+        return to_pixels, to_weight, None, None
 
 
-def _as_matrix(rows: Tensor) -> Tensor:
-    return rows.reshape(rows.shape[0] * rows.shape[1], -1)
-
-
-def _row_spans(size: int, outputs: int, kernel: int, stride: int, padding: int) -> Iterator[tuple[int, slice, slice]]:
-    """Each kernel row that meets the image, with the input rows that it meets and the output rows that they reach."""
+def _spans(size: int, outputs: int, kernel: int, stride: int, padding: int) -> Iterator[tuple[int, slice, slice]]:
+    """Along one axis: each tap that meets the image, with the inputs that it meets and the outputs that they reach."""
     for tap in range(kernel):
         reached = [row for row in range(outputs) if 0 <= row * stride - padding + tap < size]
         if reached:
             first, last = (row * stride - padding + tap for row in (reached[0], reached[-1]))
             yield tap, slice(first, last + 1, stride), slice(reached[0], reached[-1] + 1)
-
-
-def _column_spans(
-    size: int, outputs: int, kernel: int, stride: int, padding: int, channels: int
-) -> Iterator[tuple[int, slice, slice]]:
-    """Each output column, with the parts of an input row and of a kernel row that meet there."""
-    for column in range(outputs):
-        start = column * stride - padding
-        first, end = max(start, 0), min(start + kernel, size)
-        if first < end:
-            yield (
-                column,
-                slice(first * channels, end * channels),
-                slice((first - start) * channels, (end - start) * channels),
-            )

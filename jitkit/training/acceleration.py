@@ -13,6 +13,7 @@ from torch import Tensor
 from jitkit.core.isolation import unchanged
 from jitkit.speed.graph_cache import GraphCache
 from jitkit.speed.prefix import Halves, cut, holds
+from jitkit.speed.products import fast_products
 from jitkit.tasks.batches import Batches, SplitBatches
 from jitkit.training.network import Network
 from jitkit.training.recipe import Recipe
@@ -29,7 +30,7 @@ class Paths:
 
 def accelerate(network: Network, train: Batches, val: Batches | None, recipe: Recipe, channels_last: bool) -> Paths:
     """With `channels_last`, weights may change their layout in memory while an epoch runs."""
-    graphs = GraphCache(network.model, network.plain, recipe.fast and recipe.precision == "fp32" and not recipe.compile)
+    graphs = GraphCache(network.model, network.plain, recipe.fast and recipe.precision != "fp16" and not recipe.compile)
     budget = recipe.cache_mb << 20
     training = _prepare(network, graphs, train, recipe, budget, training=True)
     budget -= sum(feature.nbytes for feature in train.features or ())
@@ -75,8 +76,14 @@ def _cache_prefix(network: Network, graphs: GraphCache, batches: SplitBatches, b
     if not halves:
         return None
     size, first = next(iter(halves.items()))
-    batches.features = _features(first.prefix, batches, size)
-    return lambda *features: halves[len(features[0])].rest.forward(*features)
+    with fast_products(graphs.onednn):
+        batches.features = _features(first.prefix, batches, size)
+
+    def rest(*features: Tensor) -> Any:
+        with fast_products(graphs.onednn):
+            return halves[len(features[0])].rest.forward(*features)
+
+    return rest
 
 
 @torch.no_grad()

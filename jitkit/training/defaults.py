@@ -18,6 +18,7 @@ from jitkit.core.results import Evaluation
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
 from jitkit.inference.evaluation import accumulate
+from jitkit.speed.products import fast_products, has_large_products
 from jitkit.tasks.batches import Batches
 from jitkit.tasks.binding import Binding
 from jitkit.tasks.protocol import sample_count
@@ -122,7 +123,8 @@ class Picker:
 
     def _solve(self) -> None:
         absent = self.binding.task.absent_classes(self.train) if self.asked.add_classes else []
-        with explaining_memory(self.asked.batch_size or self._trial.size):
+        onednn = self.asked.fast and has_large_products(self.model)
+        with explaining_memory(self.asked.batch_size or self._trial.size), fast_products(onednn):
             self._held_out = solve_head(self.model, self._trial, absent, self.asked.seed)
         if self._held_out is not None:
             distributed.take_from_first(self.model.parameters())

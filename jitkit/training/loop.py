@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from threading import Event
 
@@ -109,7 +109,7 @@ class Loop:
         distributed.take_from_first(self._network.changing_buffers)
         result = self._validate()
         watched = (*self._network.optimized().values(), *self._network.changing_buffers)
-        if not all(t.isfinite().all() for t in watched) or (result and not math.isfinite(result.loss)):
+        if not _are_finite(watched) or (result and not math.isfinite(result.loss)):
             raise self._diverged("The weights or the validation loss stopped being finite")
         number = len(position.epochs) + 1
         seconds = position.seconds + time.perf_counter() - started
@@ -182,6 +182,12 @@ class Loop:
 def _mixed(*numbers: int) -> int:
     """A seed that depends on all of these numbers, and is unrelated to that of their neighbours."""
     return int.from_bytes(hashlib.sha256(repr(numbers).encode()).digest()[:7])
+
+
+@torch.no_grad()
+def _are_finite(tensors: Iterable[Tensor]) -> bool:
+    """A sum is the cheapest test, but may overflow."""
+    return all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in tensors)
 
 
 def _copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -8,9 +8,11 @@ from torch import nn
 from torch.nn import functional
 
 import jitkit
+from jitkit.core.autograd import backward_nodes
 from jitkit.core.state import state_of
 from jitkit.speed.graph_cache import GraphCache
-from jitkit.speed.small_maps import dense_convolution, depthwise_convolution
+from jitkit.speed.products import OneDnnProducts
+from jitkit.speed.small_maps import dense_convolution, depthwise_convolution, pixel_convolution
 from jitkit.speed.tracing import trace
 from jitkit.training.checkpoint import read_checkpoint
 from tests.support.samples import DIGITS, bars_split, onnx_file
@@ -31,6 +33,44 @@ def test_matrix_products_equal_conv2d_and_its_gradients(depthwise):
         theirs = functional.conv2d(*tensors, stride, padding, groups=channels if depthwise else 1)
         direction = torch.randn_like(theirs)
         torch.testing.assert_close(*((y, *torch.autograd.grad(y, tensors, direction)) for y in (ours, theirs)))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w, b: functional.linear(x, w, b).relu_(),
+        lambda x, w, b: x @ w.T.contiguous() + b,
+        lambda x, w, b: torch.addmm(b, x[0], w.T),
+        lambda x, w, b: torch.ops.aten.linear.default(x[..., ::2], w[:, ::2]) * b,
+    ],
+)
+def test_products_in_onednn_equal_torchs_with_two_derivatives(layer):
+    tensors = [torch.randn(shape, requires_grad=True) for shape in ((2, 150, 128), (120, 128), (120,))]
+
+    def results(y):
+        first = torch.autograd.grad(y.square().mean(), tensors, create_graph=True)
+        return y, *first, *torch.autograd.grad(sum(each.square().sum() for each in first), tensors)
+
+    with OneDnnProducts():
+        ours = layer(*tensors)
+    assert any(node.name() == "_LinearBackward" for node in backward_nodes([ours]))
+    for actual, expected in zip(results(ours), results(layer(*tensors)), strict=True):
+        assert (actual - expected).abs().max() <= 1e-5 * expected.abs().max()
+
+
+def test_a_kernel_of_one_pixel_equals_conv2d():
+    tensors = torch.randn(3, 4, 1, 1), torch.randn(5, 4, 1, 1), torch.randn(5)
+    torch.testing.assert_close(pixel_convolution(*tensors, (1, 1), (0, 0)), functional.conv2d(*tensors))
+
+
+def test_bf16_keeps_the_rewrites(tmp_path):
+    path, settings = every_rewrite_file(tmp_path / "m.onnx"), {"epochs": 2, "batch_size": 16, "lr": 1e-4}
+    low = jitkit.fit(jitkit.load(path), bars_split(), precision="bf16", checkpoint_dir=tmp_path, **settings)
+    assert set(REWRITES) <= set(read_checkpoint(tmp_path).choices["fast paths"])
+    assert low.epochs[1].loss == pytest.approx(
+        jitkit.fit(jitkit.load(path), bars_split(), **settings).epochs[1].loss, rel=0.05
+    )
 
 
 def every_rewrite_file(path):
@@ -66,7 +106,7 @@ def test_a_fast_run_equals_the_plain_one(tmp_path, settings, paths):
     settings = {"epochs": 2, "batch_size": 16, "optimizer": "sgd", "lr": 1e-3, "normalize": "unit", **settings}
     history = jitkit.fit(fast, bars_split(), checkpoint_dir=tmp_path, **settings)
     expected = jitkit.fit(plain, bars_split(), fast=False, **settings)
-    assert read_checkpoint(tmp_path).choices["fast paths"] == paths
+    assert [name for name in read_checkpoint(tmp_path).choices["fast paths"] if "oneDNN" not in name] == paths
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
     assert history.best.val_loss == pytest.approx(expected.best.val_loss, rel=1e-4)
 
