@@ -35,7 +35,9 @@ def documents_of(model: nn.Module, progress: Progress) -> Iterator[tuple[str, di
     state = find_state(model)
     if state is None:
         return
-    stored = {name: _parsed(text) for name, text in state.loaded.extra_files.items() if len(text) <= MAX_BYTES}
+    files = state.loaded.extra_files.items()
+    texts = {name: text if isinstance(text, str) else text.decode(errors="replace") for name, text in files}
+    stored = {name: _parsed(text) for name, text in texts.items() if len(text) <= MAX_BYTES}
     yield "the file's metadata", stored
     for name, value in stored.items():
         if Path(name).suffix in (".json", ".txt", ".names") and (document := _document(name, value)):
