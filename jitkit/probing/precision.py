@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from contextlib import suppress
 from typing import Any
 
@@ -25,8 +26,9 @@ def is_rounding(gap: Difference, module: nn.Module, inputs: tuple[Any, ...], the
     If the other runtime's outputs, `theirs`, are all but exact, the gap is a fault of torch's kernels instead.
     """
     with suppress(Exception):  # Not every operator has a kernel for float64.
+        doubled = copy.deepcopy(module).double()
         with Float64():
-            exact = held_outputs(module, tree_map(widened, inputs))
+            exact = held_outputs(doubled, tree_map(widened, inputs))
         if theirs is not None and difference(theirs, exact).relative < gap.relative / 100:
             return False
         return gap.within(tolerances.TIMES_ROUNDING * difference(held_outputs(module, inputs), exact).relative)

@@ -1,5 +1,7 @@
 """Models that draw noise, or whose rounding grows, save; real errors in them still do not."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ import jitkit
 from jitkit.core.state import remember_inputs
 from jitkit_converters.onnx.runtime import Session
 from tests.support.conversions import Function, opened
-from tests.support.samples import onnx_file, run_json
+from tests.support.samples import onnx_file, run, run_json
 
 NOISE = {
     "normal": "n = RandomNormalLike<mean=1.0, scale=2.0>(h)",
@@ -27,8 +29,8 @@ def noisy(path, kind):
     return onnx_file(path, text, w=(3, 4), **extra)
 
 
-def is_random(run):
-    return len({tuple(run(torch.ones(8, 3)).flatten().tolist()) for _ in range(4)}) > 1
+def is_random(forward):
+    return len({tuple(forward(torch.ones(8, 3)).flatten().tolist()) for _ in range(4)}) > 1
 
 
 def refuses_a_small_error(model, path):
@@ -48,8 +50,8 @@ def test_a_random_model_saves_and_stays_random(tmp_path, kind):
 
 def test_noise_and_dropout_that_is_on_by_design_survive_conversion(tmp_path):
     module = Function(lambda self, x: torch.cat([functional.dropout(x + 1, 0.5, True) + 1, x + torch.randn_like(x)], 1))
-    run = opened(jitkit.save(module, tmp_path / "m.onnx", torch.rand(2, 3)).path)
-    assert is_random(lambda x: run(x)[:, :3]) and is_random(lambda x: run(x)[:, 3:])
+    converted = opened(jitkit.save(module, tmp_path / "m.onnx", torch.rand(2, 3)).path)
+    assert is_random(lambda x: converted(x)[:, :3]) and is_random(lambda x: converted(x)[:, 3:])
 
 
 def test_doctor_and_compare_hold_the_noise_too(tmp_path):
@@ -64,6 +66,8 @@ def test_rounding_is_judged_against_the_original(tmp_path):
     model = jitkit.load(path)
     saved = model.save(tmp_path / "saved.onnx")
     assert saved.max_abs_diff > 1e-4 and [finding.code for finding in saved.findings] == ["runtimes_differ"]
+    checks = {check["name"]: check["status"] for check in json.loads(run("doctor", path, "--json").stdout)["checks"]}
+    assert checks["equals onnxruntime"] == "passed"
     refuses_a_small_error(model, tmp_path / "wrong.onnx")
 
 

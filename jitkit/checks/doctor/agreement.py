@@ -9,7 +9,7 @@ from torch import nn
 from jitkit.checks.doctor.verdict import Outcome, Status
 from jitkit.checks.values import intermediates
 from jitkit.core import tolerances
-from jitkit.core.difference import difference
+from jitkit.core.difference import Difference, difference
 from jitkit.core.isolation import evaluating
 from jitkit.core.state import state_of
 from jitkit.probing.noise import draws_noise, held_noise, held_outputs
@@ -18,6 +18,8 @@ from jitkit.runtime.sessions import SessionForward
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.export.errors import first_line
 from jitkit_converters.protocol import Format
+
+_JUMP = 30
 
 
 def check_against_runtime(model: nn.Module, inputs: tuple[Any, ...], own: Format) -> Outcome:
@@ -30,18 +32,18 @@ def check_against_runtime(model: nn.Module, inputs: tuple[Any, ...], own: Format
     gap, noise = difference(held_outputs(model, inputs), expected), ", with the noise held equal" if hold else ""
     if gap.within(tolerances.of_file(model)):
         return "passed", f"The outputs equal {own.runtime}'s{noise} (largest difference {gap.absolute:.1e})."
-    if is_rounding(gap, model, inputs, expected):
-        message = f"They differ from {own.runtime}'s by {gap}{noise}, and about as much from those in float64."
-        status: Status = "passed" if gap.within(tolerances.THREE_DIGITS) else "note"
-        return status, f"The outputs are sensitive to rounding. {message}"
-    return "failed", (
-        f"The outputs differ from {own.runtime}'s by {gap}. "
-        f"{_first_difference(model, inputs, own, hold)} Do not train this file with jitkit; report that operator."
-    )
+    if not is_rounding(gap, model, inputs, expected) and (fault := _first_fault(model, inputs, own, hold, gap)):
+        return "failed", (
+            f"The outputs differ from {own.runtime}'s by {gap}. {fault} "
+            "Do not train this file with jitkit; please report that operator."
+        )
+    status: Status = "passed" if gap.within(tolerances.THREE_DIGITS) else "note"
+    return status, f"The outputs differ from {own.runtime}'s by {gap}{noise}, as the model magnifies rounding errors."
 
 
-def _first_difference(model: nn.Module, inputs: tuple[Any, ...], own: Format, hold: bool) -> str:
-    state = state_of(model)
+def _first_fault(model: nn.Module, inputs: tuple[Any, ...], own: Format, hold: bool, final: Difference) -> str | None:
+    """None where the gap only grows by degrees, as rounding does. A wrong operator makes it jump."""
+    state, tolerance = state_of(model), tolerances.of_conversion(model, tolerances.NEW_FILE)
     nodes = own.value_names(state.loaded)
     try:
         theirs = SessionForward(state.path, state, optimize=False, outputs=list(nodes), hold_noise=hold)(*inputs)
@@ -49,8 +51,12 @@ def _first_difference(model: nn.Module, inputs: tuple[Any, ...], own: Format, ho
         return f"The values inside cannot be compared ({first_line(error)})."
     with evaluating(model), held_noise(hold):
         _, ours = intermediates(model, list(nodes), *inputs)
+    largest = 0.0
     for name, expected in zip(nodes, theirs if len(nodes) > 1 else [theirs], strict=True):
         gap = difference(ours[name], expected)
-        if not gap.within(tolerances.of_file(model)):
+        if not gap.within(max(tolerance, _JUMP * largest)):
             return f"The first node that differs is {nodes[name]}, by {gap.absolute:.3g} in its output {name!r}."
+        largest = max(largest, gap.relative)
+    if final.within(_JUMP * largest):
+        return None
     return "No single node differs, so the cause lies in how jitkit combines them."
