@@ -11,6 +11,7 @@ from torch import nn
 
 from jitkit.core.devices import resolve_device
 from jitkit.core.state import state_of
+from jitkit.runtime import pickling
 from jitkit.runtime.adoption import adopt, named_tensors
 from jitkit.runtime.probes import probed_findings
 from jitkit_converters.detection import read
@@ -38,6 +39,15 @@ class Model(nn.Module):
         from jitkit.saving import save
 
         return save(self, path, example_inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.unpickled, (load, pickling.pickled(self))
+
+    def __copy__(self) -> nn.Module:
+        return pickling.copied(self, None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        return pickling.copied(self, memo)
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Model:

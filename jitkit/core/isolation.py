@@ -21,7 +21,7 @@ def attributes(module: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
     for path, table in tables:
         for key, value in list(table.items()):
             name = f"{path}.{key}".removeprefix(".")
-            if hasattr(type(value), "_jitkit_fields"):  # An object of a class that the file defines.
+            if hasattr(type(value), "_jitkit_methods"):  # An object of a class that the file defines.
                 if not isinstance(value, nn.Module) and id(value) not in seen:
                     seen.add(id(value))
                     tables.append((name, vars(value)))

@@ -6,14 +6,24 @@ from typing import Any
 from torch import Tensor, nn
 
 from jitkit.core.isolation import attributes
-from jitkit_converters.torch_compat import tree_leaves, version_of
+from jitkit_converters.torch_compat import own_buffers, own_modules, tree_leaves, version_of
 
 Slots = dict[str, tuple[dict[str, Any], str]]
 """By dotted name, the table that holds a value and its key there."""
 
 
 def slots_of(module: nn.Module, names: Collection[str]) -> Slots:
-    return {name: (table, key) for name, table, key in attributes(module) if name in names}
+    # Every call comes here, and most state lies in the module itself or a submodule, where it takes no search.
+    slots = {}
+    for name in names:
+        *path, key = name.split(".")
+        holder: Any = module
+        for part in path:
+            holder = None if holder is None else own_modules(holder).get(part)
+        if holder is None or key not in (table := own_buffers(holder) if key in own_buffers(holder) else vars(holder)):
+            return {name: (table, key) for name, table, key in attributes(module) if name in names}
+        slots[name] = table, key
+    return slots
 
 
 def values_in(slots: Slots) -> list[Any]:

@@ -35,6 +35,7 @@ from jitkit_converters.torch_compat import is_fake, size_hint, tree_leaves, tree
 
 STORED_FORWARD = "_jitkit_stored_forward"
 _FINDINGS_SECONDS = 3.0
+_PLAIN = {Tensor, int, float, bool}
 
 Forward = Callable[..., Any]
 T = TypeVar("T")
@@ -47,7 +48,8 @@ def stored_forward_of(module: nn.Module) -> Forward:
 
 
 def is_traced(values: Any) -> bool:
-    return any(map(is_fake, tree_leaves(values)))
+    is_flat = type(values) is tuple and _PLAIN.issuperset(map(type, values))
+    return not is_flat and any(map(is_fake, tree_leaves(values)))
 
 
 def probed_findings(model: nn.Module) -> list[Finding]:

@@ -29,6 +29,8 @@ def run(model: nn.Module, forward: Callable[..., Any], pieces: Sequence[tuple[An
     slots = slots_of(model, state.state_names or ())
     if len(pieces) == 1 and state.carried is None:
         vars(model)[STREAMS] = None
+        if not torch.is_grad_enabled():
+            return [forward(*pieces[0])]
         with _gradients_cut(slots):
             return [forward(*pieces[0])]
     own, streams = values_in(slots), vars(model).get(STREAMS)
