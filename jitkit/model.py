@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
 
 from jitkit.core.devices import resolve_device
+from jitkit.core.locations import Location, local_file
 from jitkit.core.state import state_of
 from jitkit.runtime import pickling
 from jitkit.runtime.adoption import adopt, named_tensors
@@ -34,6 +35,19 @@ class Model(nn.Module):
         """The inputs and outputs, as far as the file declares them."""
         return state_of(self).loaded.signature
 
+    @property
+    def extra_files(self) -> dict[str, str | bytes]:
+        """An archive's extra files, or ONNX's metadata: text where it is UTF-8, else bytes. Edits are saved."""
+        from jitkit.saving.extra_files import extra_files_of
+
+        return extra_files_of(self)
+
+    @extra_files.setter
+    def extra_files(self, files: Mapping[str, str | bytes]) -> None:
+        files = dict(files)
+        self.extra_files.clear()
+        self.extra_files.update(files)
+
     def save(self, path: str | os.PathLike[str], example_inputs: Any = None) -> Saved:
         """Write, check and rename into place. The suffix picks the format; in the file's own, only weights change."""
         from jitkit.saving import save
@@ -50,10 +64,14 @@ class Model(nn.Module):
         return pickling.copied(self, memo)
 
 
-def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Model:
-    """Load a TorchScript, ONNX or .pt2 file, told by its content, as a trainable module in eval mode."""
-    file, target = Path(path), resolve_device(device)
-    model = cast(Model, adopt(read(file), file, Model))
+def load(path: Location, device: str | torch.device = "cpu") -> Model:
+    """Load a TorchScript, ONNX or .pt2 file, told by its content, as a trainable module in eval mode.
+
+    `path` may also be "hf://OWNER/REPO/FILE", bytes, or a binary file.
+    """
+    target = resolve_device(device)
+    with local_file(path) as file:
+        model = cast(Model, adopt(read(file), file, Model))
     if target.type != "cpu":
         model.to(target)
     state = state_of(model)

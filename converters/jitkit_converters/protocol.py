@@ -91,8 +91,8 @@ class Loaded:
     """The batch size that the code may depend on, or None where it surely takes any. See `batch.batch_size`."""
     tolerance: float = 1e-4
     """How far a faithful copy's outputs may be off, as a share of the largest; more for float16 and int8."""
-    extra_files: Mapping[str, str] = field(default_factory=dict)
-    """The file's own notes as text, such as an archive's extra files, without jitkit's record."""
+    extra_files: Mapping[str, str | bytes] = field(default_factory=dict)
+    """The file's own notes, such as an archive's extra files, without jitkit's record. See `text_or_bytes`."""
     enforces_shapes: bool = True
     """Whether the file's own runtime refuses any other size than `fixed_batch`. If not, its answers there count."""
     may_keep_state: bool = False
@@ -146,6 +146,38 @@ class ExportOptions:
     """For the file's users, in a format that has a place for them."""
 
 
+@dataclass(frozen=True)
+class Precision:
+    dtype: str
+    batches: Sequence[Sequence[Any]] = ()
+    """Real inputs, on which the ranges of values are measured."""
+    keep_float: Sequence[str] = ()
+    """Patterns for the names of layers that stay in float32."""
+
+
+@dataclass(frozen=True)
+class ImageSteps:
+    """From uint8 RGB images, [N, height, width, 3], to a model's first input. The fields are in the steps' order."""
+
+    transpose: bool
+    invert: bool
+    rule: str
+    resized: tuple[int, int]
+    """An image is squashed to this, or keeps its proportions and just covers it ("crop") or fits in ("letterbox")."""
+    interpolation: str
+    size: tuple[int, int] | None
+    """It is then cropped or padded to this. With None, it keeps its own size throughout."""
+    fill: float
+    centered: bool
+    grey: tuple[float, float, float] | None
+    bgr: bool
+    mean: tuple[float, ...]
+    """Of pixels in 0..255."""
+    std: tuple[float, ...]
+    channels_last: bool
+    reshape: tuple[int, ...] | None
+
+
 class Format(Protocol):
     """A kind of model file. A subclass overrides what it can do, and imports its libraries only in those methods."""
 
@@ -169,6 +201,8 @@ class Format(Protocol):
     keeps_state: bool = True
     """Whether its files can keep anything between calls. If not, state is converted to inputs and outputs."""
     opsets: range = range(0)
+    dtypes: tuple[str, ...] = ()
+    """Those that `change_dtype` writes. With any, it also has `sensitive_layers` and `embed_preprocessing`."""
     packages: tuple[str, ...] = ()
     """The distributions whose versions matter to it."""
 
@@ -193,6 +227,32 @@ class Format(Protocol):
     def write_with_head(self, loaded: Loaded, head: Any, path: Path) -> None:
         """As `SourceFile.write`, with a `PooledHead` whose scores become the first output."""
         raise self._lacking()
+
+    def change_dtype(self, source: Path, path: Path, precision: Precision, metadata: str | None) -> list[Finding]:
+        """Write `source` again. That is a file that jitkit has saved, in a scratch folder."""
+        raise self._lacking()
+
+    def sensitive_layers(self, source: Path, precision: Precision) -> dict[str, float]:
+        """For each layer, the squared error of the outputs if it alone has the dtype."""
+        raise self._lacking()
+
+    def embed_preprocessing(self, source: Path, path: Path, steps: ImageSteps, metadata: str | None) -> None:
+        raise self._lacking()
+
+    def holds_extra_file(self, name: str, content: str | bytes) -> bool:
+        return False
+
+    def write_extra_files(self, path: Path, files: Mapping[str, str | bytes | None]) -> None:
+        """Add these to a staged file, or replace them. None removes one."""
+        raise self._lacking()
+
+    def side_files(self, path: Path) -> tuple[str, ...]:
+        """The files that hold its weights, as it names them from its own folder."""
+        return ()
+
+    def stored_modes(self, loaded: Loaded) -> dict[str, bool]:
+        """Whether each submodule, by its name, was saved in training mode."""
+        return {}
 
     def check_target(self, path: Path, loaded: Loaded | None, source: Path | None) -> None:
         """Refuse a name that promises what cannot be written. The model may be `loaded` from `source`."""
@@ -232,6 +292,19 @@ class Format(Protocol):
 
     def _lacking(self) -> NotImplementedError:
         return NotImplementedError(f"The format {self.name} does not have this.")
+
+
+def text_or_bytes(content: str | bytes) -> str | bytes:
+    """An extra file is text wherever it is UTF-8."""
+    try:
+        return content if isinstance(content, str) else content.decode()
+    except UnicodeDecodeError:
+        return content
+
+
+def is_entry_name(name: str) -> bool:
+    """Whether a file of this name stays in its folder when an archive is unpacked."""
+    return name.isprintable() and "\\" not in name and not {"", ".", ".."} & set(name.split("/"))
 
 
 def rename_all(staged: Path, target: Path) -> None:

@@ -18,11 +18,13 @@ from jitkit.core import tolerances
 from jitkit.core.difference import difference
 from jitkit.core.isolation import evaluating, state_kept
 from jitkit.core.progress import Progress
+from jitkit.core.results import Evaluation
 from jitkit.core.state import find_state, metadata_of, state_of
 from jitkit.data.sources import sources_of
 from jitkit.data.split import Data, Split
-from jitkit.inference.runtimes import open_runtime
-from jitkit.modalities.options import PreprocessOptions
+from jitkit.inference.evaluation import measure_data
+from jitkit.inference.runtimes import Runtime, open_runtime
+from jitkit.modalities.options import Options, PreprocessOptions
 from jitkit.probing.inputs import GivenShapes, working_inputs
 from jitkit.probing.noise import draws_noise, held_noise
 from jitkit.probing.running import cloned, spelled_inputs
@@ -35,6 +37,9 @@ from jitkit_converters.errors import JitkitError
 from jitkit_converters.export.errors import first_line
 from jitkit_converters.formats import by_suffix
 from jitkit_converters.torch_compat import tree_leaves
+
+_Pair = tuple[tuple[Any, ...], tuple[Any, ...]]
+"""The same samples as each file takes them."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class Comparison:
     runtimes: tuple[str, str]
     mismatch: str | None = None
     """Why the outputs cannot be compared at all."""
+    evaluations: tuple[Evaluation | None, Evaluation | None] = (None, None)
+    """Of each file on labelled data, as `evaluate` measures it."""
 
     @property
     def ok(self) -> bool:
@@ -96,25 +103,41 @@ def compare(
     """Run both files on the same inputs: the test split of `data`, or made-up ones. A .py file is run as Python."""
     options, progress = options or PreprocessOptions(), progress or Progress()
     sides = _open(Path(first), progress), _open(Path(second), progress)
-    batches: Iterable[tuple[Any, ...]]
+    batches: Iterable[_Pair]
     if data is None:
-        batches = _made_up(sides, options.shapes, seed)
+        batches = [(inputs, inputs) for inputs in _made_up(sides, options.shapes, seed)]
     else:
         batches = _from_data(sides, data, options, batch_size, progress)
     tolerance = max(tolerances.of_conversion(side.model) for side in sides) if tolerance is None else tolerance
     result = Comparison(0.0, 0.0, tolerance, None, 0, (sides[0].runtime, sides[1].runtime))
+    if data is not None:
+        results = [_evaluation(side, data, options, batch_size, progress) for side in sides]
+        result = replace(result, evaluations=(results[0], results[1]))
     with ExitStack() as stack:
         for side in sides:
             stack.enter_context(evaluating(side.model))
             stack.enter_context(state_kept(side.model, carried=True))
         batches = iter(batches)
         head = list(islice(batches, 1))
-        if head and any(_is_random(side, head[0]) for side in sides):
+        if head and any(map(_is_random, sides, head[0])):
             stack.enter_context(held_noise())
             sides = _without_noise(sides[0]), _without_noise(sides[1])
         if _passes_state(sides[0]) != _passes_state(sides[1]):
             sides = _with_own_state(sides[0]), _with_own_state(sides[1])
         return _measure(sides, chain(head, batches), result)
+
+
+def _evaluation(
+    side: _Side, data: Data, options: PreprocessOptions, batch_size: int, progress: Progress
+) -> Evaluation | None:
+    runtime = Runtime(
+        side.model, side.runtime, torch.device("cpu"), None if side.forward is side.model else side.forward
+    )
+    try:
+        return measure_data(runtime, data, Options(**vars(options)), batch_size, progress).result
+    except JitkitError as error:
+        progress.warn(f"{side.path.name} has no metrics on this data, because: {error}")
+        return None
 
 
 def _is_random(side: _Side, inputs: tuple[Any, ...]) -> bool:
@@ -172,20 +195,32 @@ def _made_up(sides: tuple[_Side, _Side], shapes: GivenShapes, seed: int) -> list
 
 def _from_data(
     sides: tuple[_Side, _Side], data: Data, options: PreprocessOptions, batch_size: int, progress: Progress
-) -> Iterator[tuple[Any, ...]]:
+) -> Iterator[_Pair]:
     *_, split = sources_of(data, batch_size).values()
     assert isinstance(split, Split)
-    model = max((side.model for side in sides), key=lambda m: (bool(metadata_of(m).normalization), bool(find_state(m))))
-    # Whatever the task is, any sound way to feed them will do to compare two files.
-    preprocessor = infer_preprocessor(model, split, options, progress).calibrated(model, split, lambda: None, progress)
-    pieces = torch.arange(len(split)).split(batch_size)
-    return (preprocessor.inputs(split, piece, torch.device("cpu")) for piece in pieces)
+
+    def batches(model: nn.Module) -> Iterator[tuple[Any, ...]]:
+        # Whatever the task is, any sound way to feed them will do to compare two files.
+        inferred = infer_preprocessor(model, split, options, progress)
+        preprocessor, pieces = inferred.calibrated(model, split, lambda: None, progress), torch.arange(len(split))
+        return (preprocessor.inputs(split, piece, torch.device("cpu")) for piece in pieces.split(batch_size))
+
+    first, second = models = [side.model for side in sides]
+    if _takes_bytes(first) != _takes_bytes(second):  # One of them holds its own preprocessing.
+        return zip(batches(first), batches(second), strict=True)
+    guide = max(models, key=lambda model: (bool(metadata_of(model).normalization), bool(find_state(model))))
+    return ((inputs, inputs) for inputs in batches(guide))
 
 
-def _measure(sides: tuple[_Side, _Side], batches: Iterable[tuple[Any, ...]], result: Comparison) -> Comparison:
+def _takes_bytes(model: nn.Module) -> bool:
+    state = find_state(model)
+    return state is not None and any(spec.dtype == torch.uint8 for spec in state.loaded.signature.inputs)
+
+
+def _measure(sides: tuple[_Side, _Side], batches: Iterable[_Pair], result: Comparison) -> Comparison:
     agreeing = classified = 0
-    for inputs in batches:
-        expected, actual = (side.run(inputs) for side in sides)
+    for inputs, others in batches:
+        expected, actual = sides[0].run(inputs), sides[1].run(others)
         gap = difference(actual, expected)
         count = next((len(leaf) for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.dim()), 1)
         result = replace(

@@ -69,5 +69,10 @@ def command(
             output.say(f"  Same class          {result.agreement:.2%}")
         verdict = "They are the same within" if result.ok else "They differ by more than"
         output.say(f"{verdict} {result.tolerance:g}; --tolerance {result.passing_tolerance:g} would pass.")
+    figures = [each.figures() if each else {} for each in result.evaluations]
+    if any(figures):
+        rows = [(label.capitalize(), *(each.get(label, "") for each in figures)) for label in figures[0] | figures[1]]
+        output.say(output.table(("", first.name, second.name), rows, "<>>"))
+    metrics = [each and each.metrics for each in result.evaluations]
     fields = ("max_abs_diff", "max_rel_diff", "agreement", "tolerance", "passing_tolerance", "samples", "runtimes")
-    return {name: getattr(result, name) for name in ("ok", *fields, "mismatch")}
+    return {name: getattr(result, name) for name in ("ok", *fields, "mismatch")} | {"metrics": metrics}

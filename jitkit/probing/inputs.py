@@ -166,12 +166,12 @@ def _guesses(model: nn.Module, input_shapes: GivenShapes) -> Iterator[tuple[Give
     batch = (state and state.loaded.fixed_batch) or 2
     guesses = (
         tuple(given[i] if i in given else _guess(spec, batch, sample) for i, spec in enumerate(specs))
-        for sample in _usual_samples(model)
+        for sample in usual_samples(model)
     )
     yield from ((guess, _FREE_SIZES[0]) for guess in dict.fromkeys(guesses) if len(given) < len(specs))
 
 
-def _usual_samples(model: nn.Module) -> list[tuple[int, ...]]:
+def usual_samples(model: nn.Module) -> list[tuple[int, ...]]:
     widths, lanes, planes = (
         list(dict.fromkeys(p.shape[1] for p in model.parameters() if p.dim() == rank)) for rank in (2, 3, 4)
     )

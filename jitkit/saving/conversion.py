@@ -55,7 +55,7 @@ def convert(
         state = state_of(module)
         write = partial(target.write_free_batch, state.loaded, metadata=state.metadata.to_json())
         try:
-            return write_verified(file, target, write, partial(verify, module, target, samples, [], ()))
+            return write_verified(module, file, target, write, partial(verify, module, target, samples, [], ()))
         except NotImplementedError:
             pass
         except (CaptureError, UnsupportedError):
@@ -140,9 +140,8 @@ def _export(
         with unchanged(module):
             return findings + target.export(captured, staged, options)
 
-    return write_verified(
-        file, target, write, partial(verify, module, target, samples, guards, branching, stream=stream)
-    )
+    check = partial(verify, module, target, samples, guards, branching, stream=stream)
+    return write_verified(module, file, target, write, check, afresh=True)
 
 
 def _caveats(captured: Capture, samples: Samples, unreached: int) -> Iterator[Finding]:

@@ -40,7 +40,7 @@ def write_back(model: nn.Module, path: Path, target: Format, example: Any, input
         checked = copy.deepcopy(model).float()
         inputs = _inputs(checked, None, None)
     write = partial(state.loaded.source_file.write, model, metadata=state.metadata.to_json())
-    return write_verified(path, target, write, partial(_verify, checked, inputs, target, path))
+    return write_verified(model, path, target, write, partial(_verify, checked, inputs, target, path))
 
 
 def _inputs(model: nn.Module, example: Any, input_shapes: GivenShapes) -> tuple[Any, ...] | None:

@@ -41,7 +41,7 @@ def save_weights(module: nn.Module, path: Path, target: Format) -> Saved:
             raise JitkitError(f"{path} was not written: {listed(changed)} came back changed. Check the disk.")
         return target.runtime, 0.0, []
 
-    return write_verified(path, target, write, verify)
+    return write_verified(module, path, target, write, verify)
 
 
 def changed_tensors(before: dict[str, Tensor], after: dict[str, Tensor]) -> list[str]:

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import nn
+
 from jitkit.core.atomic import staged
+from jitkit.saving.extra_files import write_extra_files
 from jitkit_converters.formats import FORMATS
 from jitkit_converters.protocol import Finding, Format
 
@@ -29,9 +32,14 @@ class Saved:
 
 
 def write_verified(
-    path: Path, target: Format, write: Callable[[Path], list[Finding]], verify: Callable[[Path], Verified]
+    module: nn.Module,
+    path: Path,
+    target: Format,
+    write: Callable[[Path], list[Finding]],
+    verify: Callable[[Path], Verified],
+    afresh: bool = False,
 ) -> Saved:
     with staged(path, target.publish) as file:
-        findings = write(file)
+        findings = [*write(file), *write_extra_files(module, file, target, afresh)]
         runtime, gap, more = verify(file)
     return Saved(path, target.name, runtime, gap, (*findings, *more))

@@ -7,7 +7,16 @@ from typing import Any
 import torch
 
 from jitkit_converters.onnx.providers import check_providers
-from jitkit_converters.protocol import Description, ExportOptions, Finding, Format, Loaded, rename_all
+from jitkit_converters.protocol import (
+    Description,
+    ExportOptions,
+    Finding,
+    Format,
+    ImageSteps,
+    Loaded,
+    Precision,
+    rename_all,
+)
 from jitkit_converters.torch_compat import tree_leaves
 
 
@@ -18,6 +27,7 @@ class Onnx(Format):
     names_values = has_sessions = True
     keeps_state = False
     opsets = range(11, 24)
+    dtypes = ("float32", "float16", "int8")
     packages = ("onnx", "onnx-ir", "onnxscript", "onnxruntime", "onnxruntime-gpu")
 
     def read(self, path: Path) -> Loaded:
@@ -44,6 +54,32 @@ class Onnx(Format):
         from jitkit_converters.onnx.writeback.attaching import write_with_head
 
         write_with_head(loaded, head, path)
+
+    def change_dtype(self, source: Path, path: Path, precision: Precision, metadata: str | None) -> list[Finding]:
+        from jitkit_converters.onnx.rewriting.rewriter import change_dtype
+
+        return change_dtype(source, path, precision, metadata)
+
+    def sensitive_layers(self, source: Path, precision: Precision) -> dict[str, float]:
+        from jitkit_converters.onnx.rewriting.rewriter import sensitive_layers
+
+        return sensitive_layers(source, precision)
+
+    def embed_preprocessing(self, source: Path, path: Path, steps: ImageSteps, metadata: str | None) -> None:
+        from jitkit_converters.onnx.rewriting.rewriter import embed_preprocessing
+
+        embed_preprocessing(source, path, steps, metadata)
+
+    def holds_extra_file(self, name: str, content: str | bytes) -> bool:
+        return isinstance(content, str)
+
+    def write_extra_files(self, path: Path, files: Mapping[str, str | bytes | None]) -> None:
+        from jitkit_converters.onnx.writeback.extra_files import write_extra_files
+
+        write_extra_files(path, files)
+
+    def side_files(self, path: Path) -> tuple[str, ...]:
+        return self.describe(path).extra_files
 
     def publish(self, staged: Path, target: Path) -> None:
         from jitkit_converters.onnx.writeback.publishing import publish

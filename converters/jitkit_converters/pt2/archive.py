@@ -78,7 +78,7 @@ class Archive:
 
 def read_archive(path: Path) -> tuple[Archive, dict[Place, Tensor]]:
     with zipfile.ZipFile(path) as file:
-        infos = _entries(file, path)
+        infos = entries_of(file, path)
         name = _program_name(infos, path)
         program_entry = f"models/{name}.json"
         program = json.loads(file.read(infos[program_entry]))
@@ -101,7 +101,7 @@ def read_archive(path: Path) -> tuple[Archive, dict[Place, Tensor]]:
     return Archive(entries, program_entry, program, places, frozenset(parameters), samples), tensors
 
 
-def _entries(file: zipfile.ZipFile, path: Path) -> dict[str, zipfile.ZipInfo]:
+def entries_of(file: zipfile.ZipFile, path: Path) -> dict[str, zipfile.ZipInfo]:
     infos = file.infolist()
     unpacked = sum(info.file_size for info in infos)
     graph = sum(info.file_size for info in infos if info.filename.endswith(".json"))

@@ -1,12 +1,12 @@
 """Exported programs as a `Format`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from jitkit_converters.protocol import Description, ExportOptions, Finding, Format, Loaded
+from jitkit_converters.protocol import Description, ExportOptions, Finding, Format, Loaded, is_entry_name
 
 
 class Pt2(Format):
@@ -28,6 +28,14 @@ class Pt2(Format):
         from jitkit_converters.pt2.writer import write
 
         return write(capture, path, options.metadata)
+
+    def holds_extra_file(self, name: str, content: str | bytes) -> bool:
+        return is_entry_name(name) and isinstance(content, str)  # torch.export.load decodes them all.
+
+    def write_extra_files(self, path: Path, files: Mapping[str, str | bytes | None]) -> None:
+        from jitkit_converters.pt2.source_file import write_extra_files
+
+        write_extra_files(path, files)
 
     def open_runtime(self, path: Path, hold_noise: bool = False) -> Callable[..., Any]:
         from jitkit_converters.export.program import quiet

@@ -3,6 +3,7 @@
 import json
 import linecache
 import re
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +14,9 @@ from torch import Tensor, nn
 from torch.export.pt2_archive import PT2ArchiveWriter
 
 from jitkit_converters.errors import JitkitError, UnsupportedError
-from jitkit_converters.protocol import Axis, Finding, Loaded, Signature, ValueSpec
+from jitkit_converters.protocol import Axis, Finding, Loaded, Signature, ValueSpec, text_or_bytes
 from jitkit_converters.pt2 import repairs
-from jitkit_converters.pt2.archive import DTYPES, METADATA, Archive, Place
+from jitkit_converters.pt2.archive import DTYPES, METADATA, Archive, Place, entries_of
 from jitkit_converters.pt2.repairs import Json
 from jitkit_converters.pt2.translation import Leaf, Translation, first_input, translate
 from jitkit_converters.torch_compat import own_modules
@@ -114,7 +115,7 @@ class ProgramSourceFile:
             example_inputs=(*samples[0], *samples[1].values()) if samples else None,
             fixed_batch=self.stored_batch,
             extra_files={
-                name.removeprefix("extra/"): data.decode(errors="replace")
+                name.removeprefix("extra/"): text_or_bytes(data)
                 for name, data in self.archive.entries.items()
                 if name.startswith("extra/") and name != METADATA and isinstance(data, bytes)
             },
@@ -221,3 +222,17 @@ def _with_width(spec: ValueSpec, old: int, new: int) -> ValueSpec:
         return spec
     shape[shape.index(old, 1)] = new
     return replace(spec, shape=tuple(shape))
+
+
+def write_extra_files(path: Path, files: Mapping[str, str | bytes | None]) -> None:
+    """Edit those of a staged archive."""
+    edits = {f"extra/{name}": text.encode() if isinstance(text, str) else text for name, text in files.items()}
+    old = path.rename(path.with_name(f"{path.name}.old"))
+    with zipfile.ZipFile(old) as archive, path.open("wb") as file, PT2ArchiveWriter(file) as writer:
+        for name, info in entries_of(archive, old).items():
+            if name not in edits and name not in _WRITTEN_BY_TORCH:
+                writer.write_bytes(name, archive.read(info))
+        for name, content in edits.items():
+            if content is not None:
+                writer.write_bytes(name, content)
+    old.unlink()

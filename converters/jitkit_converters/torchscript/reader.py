@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from jitkit_converters.errors import UnsupportedError, printable, weights_only
-from jitkit_converters.protocol import Finding, Loaded
+from jitkit_converters.protocol import Finding, Loaded, text_or_bytes
 from jitkit_converters.torchscript.codegen.building import Builder, is_number
 from jitkit_converters.torchscript.codegen.compilation import Translation, compile_classes, translate
 from jitkit_converters.torchscript.codegen.support import limited_steps
@@ -143,7 +143,7 @@ def _load(plan: Plan, stored: Contents, storages: dict[str, Tensor]) -> Loaded:
         "metadata": None if record is None else record.decode("utf-8", "surrogateescape"),
         "fixed_batch": plan.fixed_batch,
         "extra_files": {
-            name.removeprefix("extra/"): data.decode(errors="replace")
+            name.removeprefix("extra/"): text_or_bytes(data)
             for name, data in contents.entries.items()
             if name.startswith("extra/") and name != RECORD
         },
