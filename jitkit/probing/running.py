@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from jitkit.core.isolation import evaluating
+from jitkit_converters.errors import listed
 from jitkit_converters.torch_compat import tree_leaves, tree_map_only
 
 
@@ -43,4 +44,5 @@ def failure_on(module: nn.Module, inputs: tuple[Any, ...], training: bool = Fals
 
 
 def spelled_inputs(inputs: Any) -> str:
-    return ", ".join(f"{list(x.shape) if isinstance(x, Tensor) and x.dim() else x}" for x in tree_leaves(inputs))
+    """Shapes and short values, never whole tensors or lists."""
+    return listed([f"{list(x.shape) if getattr(x, 'ndim', 0) else x}"[:40] for x in tree_leaves(inputs)], 12)
