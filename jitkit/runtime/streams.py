@@ -28,8 +28,8 @@ def run(model: nn.Module, forward: Callable[..., Any], pieces: Sequence[tuple[An
     state = state_of(model)
     slots = slots_of(model, state.state_names or ())
     if len(pieces) == 1 and state.carried is None:
-        vars(model)[STREAMS] = None
-        if not torch.is_grad_enabled():
+        rows, vars(model)[STREAMS] = vars(model).get(STREAMS), None
+        if rows is None and not torch.is_grad_enabled():  # A check's direct write would look like a reset to the rows.
             return [forward(*pieces[0])]
         with _gradients_cut(slots):
             return [forward(*pieces[0])]

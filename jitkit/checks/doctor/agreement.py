@@ -57,6 +57,8 @@ def _first_fault(model: nn.Module, inputs: tuple[Any, ...], own: Format, hold: b
         if not gap.within(max(tolerance, _JUMP * largest)):
             return f"The first node that differs is {nodes[name]}, by {gap.absolute:.3g} in its output {name!r}."
         largest = max(largest, gap.relative)
+        if largest > tolerance:  # From here on a division or a phase may jump, too.
+            return None
     if final.within(_JUMP * largest):
         return None
     return "No single node differs, so the cause lies in how jitkit combines them."
