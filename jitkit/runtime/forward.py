@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from jitkit.core.intercept import StoredStatistics
-from jitkit.core.state import state_of
+from jitkit.core.state import STREAMS, state_of
 from jitkit.probing.batch import Batch
 from jitkit.runtime import batching, streams
 from jitkit.runtime.probes import STORED_FORWARD, is_traced, method_for, state_names
@@ -50,10 +50,17 @@ def _with_gradients(stored: Forward, of_inputs: bool) -> Forward:
 
 def _widened(stored_forward: Forward) -> Forward:
     signature = inspect.signature(stored_forward)
+    # The kinds of arguments that a stateful model takes as they are. A stream's calls are too small to ask each time.
+    whole: set[tuple[Any, ...]] = set()
 
     @functools.wraps(stored_forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         state = state_of(self)
+        is_inference = state.carried is None and not (kwargs or self.training or torch.is_grad_enabled())
+        kind = _kind_of(args) if is_inference and state.state_names else None
+        if kind in whole:
+            vars(self)[STREAMS] = None
+            return stored_forward(self, *args)
         stored = state.loaded.fixed_batch or 1
         if kwargs:
             bound = signature.bind(self, *args, **kwargs)
@@ -62,6 +69,8 @@ def _widened(stored_forward: Forward) -> Forward:
         call = functools.partial(stored_forward, self, **kwargs)
         batch = Batch.of(args, state.loaded.signature.inputs, state.loaded.fixed_batch)
         if state.loaded.may_keep_state and state_names(self, call, args, batch):
+            if kind and batch and batch.size and method_for(self, call, batch) != "looped":
+                whole.add(kind)
             return call(*args) if is_traced(args) else _with_state(self, call, args, batch, stored)
         if state.loaded.fixed_batch is None or batch is None or (isinstance(batch.size, int) and batch.size == 0):
             return call(*args)
@@ -77,6 +86,12 @@ def _widened(stored_forward: Forward) -> Forward:
             raise
 
     return forward
+
+
+def _kind_of(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if torch.compiler.is_compiling() or not {Tensor, int, float, bool}.issuperset(map(type, args)):
+        return None
+    return tuple([value.shape if type(value) is Tensor else None for value in args])
 
 
 def _with_state(model: nn.Module, call: Forward, args: tuple[Any, ...], batch: Batch | None, stored: int) -> Any:
