@@ -91,8 +91,9 @@ def _parameters(specs: Sequence[ValueSpec]) -> list[inspect.Parameter]:
 
 def _bind(specs: Sequence[ValueSpec], inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
     signature = inspect.Signature(_parameters(specs))
+    spellings = dict(zip((spec.name for spec in specs), signature.parameters, strict=True))
     try:
-        bound = signature.bind(*inputs, **named)
+        bound = signature.bind(*inputs, **{spellings.get(name, name): value for name, value in named.items()})
     except TypeError as error:
         raise JitkitError(f"The model takes the inputs {list(signature.parameters)}: {error}.") from error
     bound.apply_defaults()
