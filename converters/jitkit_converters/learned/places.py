@@ -120,7 +120,7 @@ class _Analysis:
         self._after: dict[Hashable, _After] = {}
 
     def fixed(self) -> dict[Hashable, str]:
-        held, learned = {}, set()
+        held, learned = dict[Hashable, str](), set[Hashable]()
         for step in self._steps:
             active, stored = [value for value in step.inputs if value in self._varying], self._stored(step)
             raw, before = self._raw.issuperset(active), self._state_of(active, step)

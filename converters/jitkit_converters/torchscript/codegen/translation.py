@@ -69,6 +69,12 @@ def literal(value: object) -> str:
     return ascii(value)
 
 
+def _whole_of(node: ast.expr) -> ast.expr | None:
+    """`x` for `x[:]`. Code stores `x[:, a:b]` as a slice of that, which need not be taken."""
+    is_slice = isinstance(node, ast.Call) and operator_of(node) == "aten::slice" and not node.keywords
+    return node.args[0] if isinstance(node, ast.Call) and is_slice and len(node.args) == 1 else None
+
+
 class FunctionTranslation:
     def __init__(self, context: Context, function: Function, source: Class | None, returns_tensors: bool) -> None:
         """With `returns_tensors`, no `Number` gets out through the function's result."""
@@ -257,6 +263,8 @@ class FunctionTranslation:
         if operator == "aten::cuda":
             move = self.context.operators.offer("to", tensors.to)
             return f"{move}({self._all(node.args[:1])}, {self.owner}._jitkit_device)"
+        if operator == "aten::slice" and node.args and (whole := _whole_of(node.args[0])):
+            return self._call(ast.Call(node.func, [whole, *node.args[1:]], node.keywords))
         if operator is not None:
             return f"{self.context.operators.expression(operator, node)}({self._arguments(node)})"
         name = dotted(node.func) or ""

@@ -17,6 +17,7 @@ from jitkit_converters.torchscript.ops.strings import bytewise
 from jitkit_converters.torchscript.ops.strings import item as item_of
 
 aten = torch.ops.aten
+_WHOLE: tuple[Any, ...] = (0, None, None, 1)
 _ALL, _PLAIN_BOUNDS = slice(None), {int, type(None)}
 
 ERRORS = {
@@ -139,8 +140,10 @@ def set_item(holder: Any, key: Any, value: Any) -> Any:
 def slice_of(holder: Any, *args: Any, **options: Any) -> Any:
     if type(holder) is Tensor and not options and _PLAIN_BOUNDS.issuperset(map(type, args)):
         # Indexing is the same operator, without the cost of a call by schema.
-        dim, start, end, step = args + (0, None, None, 1)[len(args) :]
-        index = slice(start, end, step)
+        dim, start, end, step = args + _WHOLE[len(args) :]
+        if start is None and end is None and step == 1:
+            return holder[...]
+        index: Any = slice(start, end, step)
         return holder[(*(_ALL,) * dim, index) if dim >= 0 else (..., index, *(_ALL,) * ~dim)]
     if isinstance(holder, Tensor):
         return aten.slice.Tensor(holder, *args, **options)

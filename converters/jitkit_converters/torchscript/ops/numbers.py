@@ -168,7 +168,7 @@ def _real_power(base: Any, exponent: Any) -> Any:
 def power(base: Any, exponent: Any) -> Any:
     """Unlike Python's, a power of two integers is a float, and a root of a negative number is NaN."""
     if isinstance(base, Tensor):
-        return base ** plain(exponent)
+        return base.pow(plain(exponent))
     integers = isinstance(base, int | torch.SymInt) and isinstance(exponent, int | torch.SymInt)
     return _real_power(torch.sym_float(base) if integers else base, exponent)
 

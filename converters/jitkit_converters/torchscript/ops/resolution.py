@@ -44,7 +44,7 @@ _PUBLIC = (
     "addmm batch_norm bmm cat conv1d conv2d conv3d dropout dropout_ embedding feature_dropout flatten group_norm "
     "layer_norm lstm_cell matmul max_pool2d permute relu relu_ reshape sigmoid squeeze stack t transpose unsqueeze"
 )
-_FUNCTIONAL = "avg_pool2d gelu linear"
+_FUNCTIONAL = "avg_pool2d gelu linear pad"
 PUBLIC = {
     **{f"aten::{name}": f"torch.{name}" for name in _PUBLIC.split()},
     **{f"aten::{name}": f"torch.nn.functional.{name}" for name in _FUNCTIONAL.split()},
@@ -94,6 +94,8 @@ class Operators:
             return self.offer(name, quantized.keeping_qparams(name, function))
         if own or name.startswith("__"):
             return self.offer(name if namespace in ("aten", "prim") else f"{namespace}_{name}", function)
+        if operator == "aten::mean" and not keywords:
+            return "torch.mean"
         return PUBLIC[operator] if operator in PUBLIC and "out" not in keywords else path
 
     def _by_schema(self, operator: str, count: int, keywords: set[Any]) -> tuple[Implementation, str]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.torch_compat import PACK_PADDED
-from jitkit_converters.torchscript.ops.dtypes import CODES, LAYOUTS, MEMORY_FORMATS, dtype_of
+from jitkit_converters.torchscript.ops.dtypes import CODES, DTYPES, LAYOUTS, MEMORY_FORMATS, dtype_of
 from jitkit_converters.torchscript.ops.numbers import as_tensor, to_number
 from jitkit_converters.torchscript.ops.registry import Implementation, builtin, builtins
 
@@ -91,7 +91,8 @@ def contiguous(x: Tensor, memory_format: int = 0) -> Tensor:
 def to(x: Tensor, *args: Any, **options: Any) -> Tensor:
     """All seven overloads. Each takes its targets first, then `non_blocking`, `copy` and a memory format."""
     if len(args) == 1 and not options and type(x) is Tensor and type(args[0]) in (int, torch.device):
-        return x.to(dtype=dtype_of(args[0])) if type(args[0]) is int else x.to(device=args[0])
+        target = DTYPES[args[0]] if type(args[0]) is int else args[0]
+        return x if target is x.dtype else x.to(target)
     flags = next((i for i, value in enumerate(args) if isinstance(value, bool)), len(args))
     dtype, device = options.get("dtype"), options.get("device")
     for target in args[:flags]:
