@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from jitkit.cli import output, process
+from jitkit.core.locations import fetched, is_hub_name
 from jitkit.modalities.image.normalization import PRESETS
 from jitkit.modalities.image.resize import CHANNEL_ORDERS, RULES
 from jitkit_converters.errors import JitkitError
@@ -40,7 +41,7 @@ def reporting(function: Callable[..., dict[str, Any]]) -> Command:
         try:
             # A model's own print statements must not reach the JSON.
             with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-                result = function(**arguments)
+                result = function(**_with_models_fetched(arguments))
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except (Exception, KeyboardInterrupt) as error:
@@ -51,6 +52,12 @@ def reporting(function: Callable[..., dict[str, Any]]) -> Command:
             sys.exit(1)
 
     return run
+
+
+def _with_models_fetched(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Every command takes hf:// names for the files that it reads models and weights from."""
+    names = ("model", "path", "source", "first", "second", "weights")
+    return arguments | {name: fetched(arguments[name]) for name in names if is_hub_name(arguments.get(name))}
 
 
 def _fail(error: BaseException, as_json: bool, debug: bool) -> NoReturn:

@@ -54,7 +54,9 @@ def open_runtime(
     own = FORMATS[state_of(loaded).format]
     if named or (runtime == "auto" and own.has_sessions):
         try:
-            session = SessionForward(Path(model), _state_for(loaded, runtime if named else own.runtime), target)
+            session = SessionForward(
+                state_of(loaded).path, _state_for(loaded, runtime if named else own.runtime), target
+            )
         except JitkitError as error:
             if named:
                 raise
