@@ -18,7 +18,7 @@ from jitkit_converters.errors import JitkitError
 
 _log = logging.getLogger(__name__)
 
-_LUMA = (0.299, 0.587, 0.114)
+LUMA = (0.299, 0.587, 0.114)
 _OVERSHOOT = 0.25
 """How far past black and white float pixels may lie, as a share of white: bicubic resizing leaves them there."""
 _DARK_MAX = 32
@@ -107,7 +107,7 @@ def _without_alpha_or_colour(batch: Tensor, channels: int, source: str) -> Tenso
     if batch.shape[1] == 3 and channels == 1:
         red, green, blue = batch.float().split(1, dim=1)
         # Written around green, so that a grey image stored as colour keeps its exact values.
-        batch = green + _LUMA[0] * (red - green) + _LUMA[2] * (blue - green)
+        batch = green + LUMA[0] * (red - green) + LUMA[2] * (blue - green)
     return batch
 
 
