@@ -17,6 +17,7 @@ from jitkit.data.labels import plain_spelling
 from jitkit.data.loader import Loader
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
+from jitkit.modalities.batches.targets import for_loss
 from jitkit.modalities.configuration import class_lists
 from jitkit.modalities.kinds import INPUT_KINDS
 from jitkit.modalities.options import Options, PreprocessOptions
@@ -61,6 +62,9 @@ def bind(
     for source in sources:
         if isinstance(source, Split) and not len(source):
             raise JitkitError(f"{source.source} has an empty split.")
+    if labelled and isinstance(sources[0], Loader):
+        loaders, losses = zip(*(for_loss(each, model, options.loss) for each in sources), strict=True)  # type: ignore[arg-type]
+        sources, options, reference = loaders, replace(options, loss=losses[0]), None
     preprocessor, saved = infer_preprocessor(model, sources[0], options, progress), metadata_of(model)
     probe, known = preprocessor.probe(sources[0], device_of(model)), sources if labelled else ()
     if options.config and not (saved.classes or saved.loss or saved.normalization):
