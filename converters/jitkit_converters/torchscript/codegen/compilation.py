@@ -69,8 +69,8 @@ def translate(
     # In the body of a class, a method hides the global of its name from the decorators and defaults after it.
     run_early = {"__setstate__", "attribute", "complex", "in_callers_precision"}
     restores = any(run_early.intersection(source.methods) for source in program.distinct_classes)
-    context = Context(program, Operators(version, used), replacements, constants, names, restores)
     has_numbers = "prim::NumToTensor" in used or any(text.startswith("Number(") for text in constants.values())
+    context = Context(program, Operators(version, used, has_numbers), replacements, constants, names, restores)
     lines: list[str] = []
     class_names = {}
     for i, source in enumerate(program.distinct_classes):

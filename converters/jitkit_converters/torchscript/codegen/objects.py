@@ -180,7 +180,7 @@ def assign(holder: Any, name: str, value: Any) -> None:
     own = getattr(type(holder), "_jitkit_fields", {}).get(name)
     if own is None or not isinstance(holder, (ScriptModule, ScriptObject)):
         raise AttributeError(f"{type(holder).__name__} has no stored attribute {name!r} to set")
-    if isinstance(holder, ScriptObject):
+    if (own in vars(holder) and type(value) in (Tensor, int)) or isinstance(holder, ScriptObject):
         vars(holder)[own] = value
     elif isinstance(value, nn.Module):
         # Before torch 1.6 packed weights were declared as tensors.

@@ -305,6 +305,8 @@ class FunctionTranslation:
             case ("annotate", [ast.Name(kind), value]) | (kind, [value]) if kind in CASTS:
                 if name == "annotate" and literal_of(value) is not value:
                     return self._expression(value)
+                if kind == "bool" and not self.context.operators.has_numbers:
+                    return f"bool({self._expression(value)})"
                 return f"{self.context.operators.offer(f'to_{kind}', CASTS[kind])}({self._expression(value)})"
             case "annotate" | "unchecked_cast", [_, value]:
                 return self._expression(value)

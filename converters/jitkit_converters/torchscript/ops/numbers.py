@@ -237,8 +237,9 @@ def to_number(value: Any) -> Any:
 @builtin("Int", "IntImplicit", "prim::Int")
 def to_int(value: Any) -> Any:
     number = value if type(value) in (int, float) else to_number(value)
-    # This is what x86 makes of a float that 64 bits cannot hold.
-    return -_SIGN if type(number) is float and not abs(number) < _SIGN else torch.sym_int(number)
+    if type(number) is float:
+        return int(number) if abs(number) < _SIGN else -_SIGN  # So x86 has a float that 64 bits cannot hold.
+    return torch.sym_int(number)
 
 
 @builtin("Float", "FloatImplicit", "prim::Float")

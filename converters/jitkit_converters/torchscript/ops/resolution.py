@@ -2,6 +2,7 @@
 
 import ast
 import keyword
+import operator as python
 import re
 from collections.abc import Collection
 from types import SimpleNamespace
@@ -52,6 +53,10 @@ PUBLIC = {
 """Common operators whose Python function has their schema's arguments, and is quicker to call."""
 
 
+_WITHOUT_NUMBERS = {f"aten::{name}": getattr(python, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+"""Where no value can be a `Number`, these need no wrapper."""
+
+
 def is_forbidden(operator: str) -> bool:
     return FORBIDDEN.search(operator) is not None
 
@@ -59,8 +64,8 @@ def is_forbidden(operator: str) -> bool:
 class Operators:
     """Gives the expression that calls each operator of one archive, and gathers those that have none."""
 
-    def __init__(self, version: int, used: Collection[str]) -> None:
-        self._version = version
+    def __init__(self, version: int, used: Collection[str], has_numbers: bool) -> None:
+        self._version, self.has_numbers = version, has_numbers
         self._has_quantized_values = "aten::quantize_per_tensor" in used or "aten::dequantize" in used
         self._resolved: dict[Any, str] = {}
         self.library = SimpleNamespace()
@@ -92,6 +97,8 @@ class Operators:
         function, path = (own, "") if own else self._by_schema(operator, count, keywords)
         if self._has_quantized_values and namespace == "aten" and name not in quantized.QUANTIZERS:
             return self.offer(name, quantized.keeping_qparams(name, function))
+        if own and not self.has_numbers and operator in _WITHOUT_NUMBERS:
+            return self.offer(name, _WITHOUT_NUMBERS[operator])
         if own or name.startswith("__"):
             return self.offer(name if namespace in ("aten", "prim") else f"{namespace}_{name}", function)
         if operator == "aten::mean" and not keywords:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jitkit_converters.torch_compat import PACK_PADDED
 from jitkit_converters.torchscript.ops.dtypes import CODES, DTYPES, LAYOUTS, MEMORY_FORMATS, dtype_of
-from jitkit_converters.torchscript.ops.numbers import as_tensor, to_number
+from jitkit_converters.torchscript.ops.numbers import Number, as_tensor, to_number
 from jitkit_converters.torchscript.ops.registry import Implementation, builtin, builtins
 
 aten = torch.ops.aten
@@ -40,7 +40,7 @@ builtins(
         "prim::type": lambda device: torch.device(device).type,
         "prim::index": lambda device: torch.device(device).index,
         "prim::tolist": lambda x, *_: Tensor.tolist(as_tensor(x)),
-        "dim": lambda x: as_tensor(x).dim(),
+        "dim": lambda x: (x.tensor() if type(x) is Number else x).dim(),
         "numel": lambda x: as_tensor(x).numel(),
         "element_size": lambda x: as_tensor(x).element_size(),
         "stride": lambda x, dim=None: list(x.stride()) if dim is None else x.stride(dim),
@@ -70,7 +70,7 @@ builtins(
 
 @builtin("size", "prim::shape")
 def size(x: Tensor, dim: int | None = None) -> Any:
-    return list(as_tensor(x).shape) if dim is None else x.shape[dim]
+    return [*(x.tensor() if type(x) is Number else x).shape] if dim is None else x.shape[dim]
 
 
 @builtin("view")
