@@ -207,7 +207,9 @@ def test_collected_files_equal_onnxruntime_before_and_after_training(shared, tmp
     assert_equals_onnxruntime(loaded.module, shared / f"{name}.onnx", *inputs, tolerance=tolerance)
     outputs = torch.utils._pytree.tree_leaves(loaded.module(*inputs))
     sum((y * torch.randn_like(y)).sum() for y in outputs if y.requires_grad).backward()
-    assert all(p.grad is not None or key.startswith("8k/") for key, p in loaded.module.named_parameters())
+    for key, parameter in loaded.module.named_parameters():
+        assert parameter.requires_grad != key.endswith("stft.forward_basis_buffer")
+        assert parameter.grad is not None or not parameter.requires_grad or key.startswith("8k/")
     torch.optim.Adam(loaded.module.parameters(), 1e-3).step()
     assert_equals_onnxruntime(loaded.module, written(loaded, tmp_path), *inputs, tolerance=tolerance)
 
