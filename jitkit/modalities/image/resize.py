@@ -45,13 +45,13 @@ class Resize:
             height, width = (max(round(side * scale), 1) for side in own)
             top, left = ((size[0] - height) // 2, (size[1] - width) // 2) if self.centered else (0, 0)
             return Placement(height, width, top, left)
-        height, width = self._uncropped(size)
+        height, width = self.uncropped(size)
         if self.rule == "crop":
             height, width = max(height, width * own[0] // own[1]), max(width, height * own[1] // own[0])
         return Placement(height, width, -((height - size[0]) // 2), -((width - size[1]) // 2))
 
     def described(self, size: Size) -> str:
-        wanted, larger = ("{} x {}".format(*each) for each in (size, self._uncropped(size)))
+        wanted, larger = ("{} x {}".format(*each) for each in (size, self.uncropped(size)))
         how = f"(height x width; {self.interpolation}, antialiased)"
         if self.rule == "letterbox":
             where = "equally on both sides" if self.centered else "below and to the right"
@@ -60,7 +60,7 @@ class Resize:
             return f"resize it to just cover {larger} {how}, keeping its proportions; cut out the central {wanted}"
         return f"resize it to {larger} {how}" + (f"; cut out the central {wanted}" if larger != wanted else "")
 
-    def _uncropped(self, size: Size) -> Size:
+    def uncropped(self, size: Size) -> Size:
         return int(size[0] / self.fraction + 1e-6), int(size[1] / self.fraction + 1e-6)
 
     def __str__(self) -> str:
