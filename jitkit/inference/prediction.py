@@ -8,23 +8,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from jitkit.core.devices import device_of, explaining_memory
 from jitkit.core.isolation import evaluating, state_kept
 from jitkit.core.progress import Progress
 from jitkit.core.results import Prediction
 from jitkit.core.state import metadata_of, name_of
+from jitkit.core.transfer import sent
+from jitkit.data.loader import Loader
 from jitkit.data.settings import DataSettings, recorded_reading
 from jitkit.data.sources import unlabelled
 from jitkit.inference.evaluation import forward_of
 from jitkit.inference.picture_folder import PictureFolder
-from jitkit.inference.runtimes import ModelLike, open_runtime
+from jitkit.inference.runtimes import ModelLike, Runtime, open_runtime
+from jitkit.modalities.batches.targets import for_prediction
 from jitkit.modalities.options import Channels, Options, ShapeLike
 from jitkit.modalities.protocol import Inputs
 from jitkit.model import load
 from jitkit.tasks.batches import SplitBatches
 from jitkit.tasks.binding import bind, infer_preprocessor
-from jitkit.tasks.protocol import Drawing
+from jitkit.tasks.protocol import Drawing, sample_count
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torch_compat import tree_leaves
 
@@ -46,9 +50,10 @@ def predict(
     progress: Progress | None = None,
     **options: Any,
 ) -> list[Prediction]:
-    """An answer for each sample of some files, folders, arrays, or a split. `options` are the other flags.
+    """An answer for each sample of some files, folders, arrays, a split or a DataLoader.
 
-    Masks, restored images, and images with their boxes are written into the folder `output`.
+    Masks, restored images, and images with their boxes are written into the folder `output`. `options` are the
+    other flags.
     """
     if batch_size < 1:
         raise JitkitError("The batch size must be at least 1.")
@@ -56,6 +61,10 @@ def predict(
     reading = DataSettings.taken_from(options)
     asked, progress = Options(**options, output_index=output_index, top_k=top_k), progress or Progress()
     opened = open_runtime(model, runtime, device, progress)
+    if isinstance(images, DataLoader | Dataset):
+        if output is not None:
+            raise JitkitError("output draws on images that jitkit reads itself. Give their files, not a DataLoader.")
+        return _of_batches(opened, Loader(images, batch_size), asked, progress)
     split = unlabelled(images, **reading, recorded=recorded_reading(metadata_of(opened.model)))
     binding, _ = bind(opened.model, [split], asked, progress, labelled=False)
     task, predictions = binding.task, dict[int, Prediction]()
@@ -86,6 +95,20 @@ def predict(
                     predictions[position] = replace(answer, **fields)
     progress.guessed(binding.preprocessor.guesses())
     return [predictions[position] for position in range(len(split))]
+
+
+def _of_batches(opened: Runtime, loader: Loader, options: Options, progress: Progress) -> list[Prediction]:
+    loader, predictions = for_prediction(loader, opened.model, progress), list[Prediction]()
+    binding, _ = bind(opened.model, [loader], options, progress, labelled=False)
+    with evaluating(opened.model), state_kept(opened.model, carried=True), explaining_memory(None):
+        forward = forward_of(opened, binding.task, loader.batch_count)
+        for raw, _ in loader.items():
+            outputs = forward(*binding.preprocessor(sent(raw, device_of(opened.model))).inputs)
+            names = [f"sample {len(predictions) + row}" for row in range(sample_count(outputs))]
+            _refuse_nan(outputs, names)
+            answers = zip(binding.task.decode(outputs, None), names, strict=True)
+            predictions += [replace(answer, input=name) for answer, name in answers]
+    return predictions
 
 
 def preprocess(model: ModelLike, inputs: Any, *, progress: Progress | None = None, **options: Any) -> Inputs:

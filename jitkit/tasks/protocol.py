@@ -24,6 +24,7 @@ from jitkit.data.split import Split
 from jitkit.modalities.options import Options
 from jitkit.modalities.protocol import Inputs, Judge, Preprocessor
 from jitkit.probing.outputs import OutputSpec, find_output
+from jitkit.probing.running import spelled_inputs
 from jitkit.tasks.classes import class_count, joined_classes
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torch_compat import tree_leaves
@@ -55,7 +56,7 @@ class Context:
         try:
             output = find_output(self.model, self.probe, asked, class_count(splits) if splits else 0)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
-            shapes = [list(value.shape) if isinstance(value, Tensor) else value for value in self.probe]
+            shapes = spelled_inputs(self.probe)
             raise JitkitError(
                 f"{name_of(self.model)} fails on the first batch, with inputs {shapes}: {error}"
             ) from error
