@@ -68,6 +68,7 @@ def predict(
     split = unlabelled(images, **reading, recorded=recorded_reading(metadata_of(opened.model)))
     binding, _ = bind(opened.model, [split], asked, progress, labelled=False)
     task, predictions = binding.task, dict[int, Prediction]()
+    batch_size = task.hints.capped(batch_size)
     sources = [split.locate(position) for position in range(len(split))]
     if output is not None and not isinstance(task, Drawing):
         raise JitkitError(

@@ -85,11 +85,14 @@ class Hints:
     """What suits a task where the user leaves it open. None leaves it to the general rule."""
 
     batch_size: int | None = None
-    """The most; memory may call for less."""
+    """The most, also in measuring and predicting; memory may call for less."""
     rates: tuple[float, float] | None = None
     """Adam's, for a new head and for the body."""
     augment: tuple[str, ...] | None = None
     """For photos."""
+
+    def capped(self, batch_size: int) -> int:
+        return min(batch_size, self.batch_size or batch_size)
 
 
 class Task(ABC):
@@ -138,6 +141,10 @@ class Task(ABC):
         """The same from what a file returns in another runtime, which cannot be looked into."""
         return returned
 
+    def in_session(self, session: Callable[..., Any], *inputs: Any) -> Any:
+        """`forward` in such a runtime."""
+        return self.recover(session(*inputs))
+
     def rebound(self, model: nn.Module, probe: Inputs, *, training: bool = False) -> Self:
         """For the model in another mode or format, where it may end in other calls."""
         return self
@@ -176,7 +183,10 @@ class Task(ABC):
 
     def replace_head(self, context: Context, asked: NewHead) -> ModelMetadata:
         """Give the model a last layer that fits the data, in place. Tells what the task is then inferred from."""
-        size, output, classes = self.head_size(context), context.output, context.sources[0].classes
+        return self.resize_head(context, asked, context.output)
+
+    def resize_head(self, context: Context, asked: NewHead, output: OutputSpec) -> ModelMetadata:
+        size, classes = self.head_size(context), context.sources[0].classes
         kept = asked.kept_rows(classes) if size > 1 and output.num_classes == len(asked.old_classes or ()) else {}
         if asked.add_classes:
             classes = joined_classes(context.sources[0], asked, output.num_classes, size, name_of(context.model))
@@ -211,6 +221,10 @@ class Task(ABC):
 
     def warnings(self, model: nn.Module, train: Source) -> Iterator[str]:
         """What looks wrong before training."""
+        return iter(())
+
+    def caveats(self, result: Evaluation) -> Iterator[str]:
+        """What the metrics of an evaluation may hide."""
         return iter(())
 
     def sections(self, result: Evaluation, before: Evaluation | None, illustrate: Illustrate | None) -> list[Section]:
