@@ -1,8 +1,10 @@
 """Choosing a device, and finding the one that a module is on."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +13,7 @@ from jitkit_converters.errors import JitkitError
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
-    """ "auto" takes a GPU if there is one. A named device that is missing is refused."""
+    """ "auto" takes a GPU if there is one. Under torchrun, "cuda" is this process's. A missing device is refused."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -22,6 +24,8 @@ def resolve_device(name: str | torch.device) -> torch.device:
         raise JitkitError(f"There is no device called {name}. Use auto, cpu, cuda, cuda:N or mps.")
     if device.type == "cpu":
         return torch.device("cpu")
+    if device.type == "cuda" and device.index is None and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     count = torch.cuda.device_count() if device.type == "cuda" else int(torch.backends.mps.is_available())
     if (device.index or 0) >= count:
         raise JitkitError(
@@ -53,8 +57,22 @@ def explaining_memory(batch_size: int | None) -> Iterator[None]:
         raise JitkitError(f"Out of memory. {advice}") from error
 
 
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Seeds, streams and graphs go to the current GPU, wherever the tensors are."""
+    other = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if other else nullcontext()
+
+
+def forked_random(device: torch.device) -> AbstractContextManager[Any]:
+    """Afterwards the generators of the CPU and of `device` are as they were."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
 def seed_devices(seed: int, device: torch.device) -> None:
     """The CPU and `device`. torch.manual_seed also seeds all that are absent, which takes longer than a small step."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+        with made_current(device):
+            torch.get_device_module(device).manual_seed(seed)

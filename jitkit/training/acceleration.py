@@ -20,12 +20,18 @@ from jitkit.training.recipe import Recipe
 
 Forward = Callable[..., Any]
 
+_MOST_REPLAYED_WEIGHTS = 12_000_000
+"""Larger models keep the GPU busy anyway, and a graph holds its activations for good."""
+_WORTH_REPLAYING = 32
+
 
 @dataclass(frozen=True)
 class Paths:
     train: Forward
     val: Forward
     choices: tuple[str, ...] = ()
+    replayable: bool = False
+    """Whether whole steps are to be replayed as CUDA graphs."""
 
 
 def accelerate(network: Network, train: Batches, val: Batches | None, recipe: Recipe, channels_last: bool) -> Paths:
@@ -38,7 +44,22 @@ def accelerate(network: Network, train: Batches, val: Batches | None, recipe: Re
     if channels_last and train.features is None:
         network.channels_last, graphs.channels_last = graphs.weights, bool(graphs.weights)
     cached = [name for name, batches in (("training", train), ("validation", val)) if batches and batches.features]
-    return Paths(training, validation, (*graphs.rewrites, *(f"frozen layers cached for {name}" for name in cached)))
+    choices = (*graphs.rewrites, *(f"frozen layers cached for {name}" for name in cached))
+    replayable = _is_replayable(network, graphs, train, recipe)
+    return Paths(training, validation, (*choices, *["steps as CUDA graphs"] * replayable), replayable)
+
+
+def _is_replayable(network: Network, graphs: GraphCache, train: Batches, recipe: Recipe) -> bool:
+    """A step must launch the same kernels for every batch of a shape, which a captured forward pass shows."""
+    plain = recipe.fast and not recipe.compile and recipe.accumulate == train.shard.count == 1
+    fused = recipe.precision != "fp16" and recipe.optimizer != "rmsprop"
+    small = sum(map(Tensor.numel, network.model.parameters())) <= _MOST_REPLAYED_WEIGHTS or bool(train.features)
+    if train.device.type != "cuda" or not (plain and fused and small and isinstance(train, SplitBatches)):
+        return False
+    example, calls = next(train.examples(), ((), 0))
+    with unchanged(network.model):
+        network.model.train()
+        return calls * recipe.epochs >= _WORTH_REPLAYING and graphs.graph(example) is not None
 
 
 def _prepare(

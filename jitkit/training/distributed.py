@@ -29,9 +29,6 @@ def joined(device: str | torch.device) -> Iterator[torch.device]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ or distributed.is_initialized():
         yield resolve_device(device)
         return
-    if device in ("auto", "cuda"):
-        on_gpu = device == "cuda" or torch.cuda.is_available()
-        device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if on_gpu else "cpu"
     target = resolve_device(device)
     if target.type == "cuda":
         torch.cuda.set_device(target)

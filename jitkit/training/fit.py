@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from jitkit.adapt.usage import requiring_grad
-from jitkit.core.devices import device_of, explaining_memory
+from jitkit.core.devices import device_of, explaining_memory, forked_random, made_current
 from jitkit.core.isolation import state_kept
 from jitkit.core.progress import Progress, Silent
 from jitkit.data.loader import Loader
@@ -120,6 +119,8 @@ def run(job: Job, stored: Checkpoint | None, own_optimizer: Any = None, callback
         try:
             network.use_channels_last()
             stepper = Stepper(network, job.train.task, _optimizer(job, own_optimizer), recipe)
+            if paths.replayable and own_optimizer is None:
+                stepper.replay_steps()
             return Loop(job, stepper, paths, callback).run(stored)
         finally:
             network.write_back()
@@ -129,16 +130,16 @@ def run(job: Job, stored: Checkpoint | None, own_optimizer: Any = None, callback
 def _as_training(model: nn.Module, batch_size: int | None) -> Iterator[None]:
     """Gradients on, and a GPU's kernels repeatable. Afterwards the caller's random state and switches are back."""
     device, cudnn = device_of(model), torch.backends.cudnn
-    flags = partial(cudnn.flags, enabled=cudnn.enabled, deterministic=True, allow_tf32=cudnn.allow_tf32)
+    # Not cudnn.flags, which reads the old TF32 switch, and so fails once one of the new ones has been set.
+    before = cudnn.deterministic, cudnn.benchmark
     try:
-        with (
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            flags() if device.type == "cuda" else nullcontext(),
-            torch.enable_grad(),
-            explaining_memory(batch_size),
-        ):
+        if device.type == "cuda":
+            cudnn.deterministic, cudnn.benchmark = True, False
+        with made_current(device), forked_random(device), torch.enable_grad(), explaining_memory(batch_size):
             yield
     finally:
+        if device.type == "cuda":
+            cudnn.deterministic, cudnn.benchmark = before
         model.eval()
         model.zero_grad()
 

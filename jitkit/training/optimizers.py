@@ -35,6 +35,10 @@ def make_optimizer(recipe: Recipe, groups: Sequence[tuple[list[Tensor], float]])
     optimizer: Optimizer = kinds[recipe.optimizer](
         [{"params": members, "lr": rate} for members, rate in groups if members], **options
     )
+    if recipe.optimizer == "sgd" and options.get("fused") and options["momentum"]:
+        # Fused SGD would fill these in its first step alone, which a scaler may skip and a late gradient may miss.
+        for parameter in parameters:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
 
 

@@ -16,6 +16,7 @@ from jitkit.tasks.protocol import Batch, Task
 from jitkit.training.distributed import this_shard
 from jitkit.training.network import Network
 from jitkit.training.recipe import Recipe
+from jitkit.training.replay import Replayer
 
 _LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -26,10 +27,17 @@ class Stepper:
         self._device, self._processes = device_of(network), this_shard().count
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=recipe.precision == "fp16")
+        self._reached = [tensor for name, tensor in network.optimized().items() if name not in network.no_gradient]
+        self._replayer: Replayer | None = None
         self._forward: nn.Module = network
         if self._processes > 1:
             # Stored code may branch, so which parameters a batch uses is not known beforehand.
             self._forward = DistributedDataParallel(network, broadcast_buffers=False, find_unused_parameters=True)
+
+    def replay_steps(self) -> None:
+        """From now on, as CUDA graphs. Only a fused optimizer keeps all of its state on the device."""
+        if all(group.get("fused") for group in self.optimizer.param_groups):
+            self._replayer = Replayer(lambda batch, total: self._step([batch], total), self.optimizer, self._device)
 
     def __call__(self, batches: Sequence[Batch], factor: float) -> tuple[Tensor, float]:
         """A step on the mean loss of all samples, in all `batches` and processes, at `factor` times the rates.
@@ -37,23 +45,32 @@ class Stepper:
         Gives this process's part of the summed loss, which stays on the device, and what the sum is divided by.
         """
         total = sum(float(self._task.weight(batch.whole)) for batch in batches)
+        if self._replayer is not None and self._replayer.usable and len(batches) == 1:
+            return self._replayer(batches[0], total, factor), total
+        with self._rates_times(factor):
+            return self._step(batches, total or 1), total
+
+    def _step(self, batches: Sequence[Batch], total: Tensor | float) -> Tensor:
         summed = torch.zeros((), device=self._device)
         self.optimizer.zero_grad()
+        if self._recipe.compile and len(batches) > 1:
+            # A first gradient would live in the memory of torch's CUDA graph, which the next batch overwrites.
+            for parameter in self._reached:
+                parameter.grad = torch.zeros_like(parameter)
         for batch in batches:
             with nullcontext() if batch is batches[-1] else self._without_exchange():
                 loss = self._summed_loss(batch)
                 # DistributedDataParallel averages the processes' gradients, where their sum is wanted.
-                self.scaler.scale(loss * (self._processes / (total or 1))).backward()
+                self.scaler.scale(loss * (self._processes / total)).backward()
             summed += loss.detach()
         self._clip()
-        with self._rates_times(factor):
-            self.scaler.step(self.optimizer)
+        self.scaler.step(self.optimizer)
         self.scaler.update()
-        return summed, total
+        return summed
 
     def _summed_loss(self, batch: Batch) -> Tensor:
         dtype = _LOW_PRECISION.get(self._recipe.precision)
-        with torch.autocast(self._device.type, dtype) if dtype else nullcontext():
+        with torch.autocast(self._device.type, dtype, cache_enabled=self._replayer is None) if dtype else nullcontext():
             result = self._forward(*batch.inputs)
         if dtype and isinstance(result, Tensor):
             result = result.float()
