@@ -112,7 +112,9 @@ class Editor:
     def constant(self, value: Any, stem: str | None = None, dtype: Any = None) -> ir.Value:
         name = self.name(stem or f"constant_{next(self._count)}")
         tensor = ir.tensor(to_numpy(value.contiguous()) if isinstance(value, Tensor) else np.array(value, dtype))
-        made = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor)
+        made = ir.Value(
+            name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
+        )
         self.model.graph.register_initializer(made)
         return made
 
