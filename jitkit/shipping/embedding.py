@@ -30,7 +30,7 @@ def stated_preprocessor(model: nn.Module, options: Options, progress: Progress) 
     """Without data, from what the user, the record and the configuration say."""
     if (kind := metadata_of(model).input_kind) not in (None, "image"):
         raise JitkitError(f"--embed-preprocessing is for images, and {name_of(model)} takes {kind} input.")
-    return infer_preprocessor(model, _as_split(_picture(224, 224)), options, progress)
+    return infer_preprocessor(model, from_arrays(_picture(224, 224), [0], channels="last"), options, progress)
 
 
 def embed(plain: Runtime, source: Path, file: Path, preprocessor: Preprocessor) -> float:
