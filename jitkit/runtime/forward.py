@@ -58,8 +58,7 @@ def _widened(stored_forward: Forward) -> Forward:
         state = state_of(self)
         is_inference = state.carried is None and not (kwargs or self.training or torch.is_grad_enabled())
         kind = _kind_of(args) if is_inference and state.state_names else None
-        if kind in whole:
-            vars(self)[STREAMS] = None
+        if kind in whole and vars(self).get(STREAMS) is None:
             return stored_forward(self, *args)
         stored = state.loaded.fixed_batch or 1
         if kwargs:

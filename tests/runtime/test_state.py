@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import jitkit
+from jitkit.probing.running import outputs_of
 from tests.support.conversions import Function, opened
 from tests.support.samples import changed, run_json, weights_of
 
@@ -45,6 +46,7 @@ def test_each_row_has_its_own_state_and_gradients_end_with_the_call(stored, rows
     module, model, steps = stored[0], jitkit.load(stored[1]).train(), torch.randn(3, rows, 3)
     expected = alone(module, steps)
     for step, x in enumerate(steps):
+        outputs_of(model, (x[:1],))  # A check in between leaves no trace.
         model.zero_grad()
         y = model(x)
         y.sum().backward()
