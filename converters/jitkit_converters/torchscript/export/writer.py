@@ -110,7 +110,7 @@ class _Contents:
     def _tensor(self, tensor: Tensor) -> StoredTensor:
         if id(tensor) not in self._stored:
             self._stored[id(tensor)] = self.storages.add(
-                tensor, isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+                tensor, isinstance(tensor, nn.Parameter) and tensor.requires_grad
             )
         return self._stored[id(tensor)]
 
