@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jitkit.core.devices import device_of
+from jitkit.core.devices import device_of, forked_random
 from jitkit.core.state import ATTRIBUTE, STREAMS, find_state
 from jitkit_converters.torch_compat import own_buffers, tree_leaves
 
@@ -39,9 +39,8 @@ def unchanged(module: nn.Module) -> Iterator[None]:
     contents = [container.copy() for container in containers]
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter)]
     copies = [(tensor, tensor.detach().clone()) for tensor in tensors if not tensor.requires_grad]
-    device = device_of(module)
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with forked_random(device_of(module)):
             yield
     finally:
         for container, content in zip(containers, contents, strict=True):

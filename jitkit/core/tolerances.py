@@ -24,12 +24,13 @@ _HALVES = (torch.float16, torch.bfloat16)
 def of_file(module: nn.Module) -> float:
     """For a faithful copy. The reader knows the file's precision, and allows more for float16 and int8."""
     state = find_state(module)
-    return state.loaded.tolerance if state else Loaded.tolerance
+    own = state.loaded.tolerance if state else Loaded.tolerance
+    return max(own, GPU_KERNELS) if device_of(module).type == "cuda" else own
 
 
 def of_batching(module: nn.Module) -> float:
     """For a batch against its samples alone, which other kernels compute."""
-    return 10 * of_file(module)
+    return 10 * of_file(module) if device_of(module).type == "cpu" else max(of_file(module), THREE_DIGITS)
 
 
 def of_saving(module: nn.Module) -> float:

@@ -30,7 +30,7 @@ class SessionForward:
         self._inputs = state.loaded.signature.inputs
         lead = next((spec.shape[0] for spec in self._inputs if spec.shape), None)
         self._stored = lead if isinstance(lead, int) and lead > 0 else state.loaded.fixed_batch
-        self.device = self._session.device
+        self.device, self.cuda_failure = self._session.device, self._session.cuda_failure
 
     def __call__(self, *inputs: Any) -> Any:
         typed = [

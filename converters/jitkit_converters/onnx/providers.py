@@ -1,6 +1,7 @@
 """Whether onnxruntime works on this machine. It is imported late, since that is the first thing that may fail."""
 
 import contextlib
+import functools
 import io
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,18 @@ import numpy as np
 import torch
 
 from jitkit_converters.export.errors import first_line
+
+
+@functools.cache
+def load_cuda_libraries() -> str:
+    """Those that pip installed, which the provider would not find by itself. Tells which are missing."""
+    import onnxruntime
+
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        return "this onnxruntime was built without CUDA; onnxruntime-gpu has it"
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        onnxruntime.preload_dlls()
+    return "; ".join(line for line in printed.getvalue().splitlines() if line.startswith("Failed"))
 
 
 def check_providers(installed: Mapping[str, str]) -> tuple[list[str], list[tuple[str, Any, str]]]:
@@ -25,6 +38,7 @@ def check_providers(installed: Mapping[str, str]) -> tuple[list[str], list[tuple
         listed = [name for name in onnxruntime.get_available_providers() if name != "AzureExecutionProvider"]
     except (ImportError, AttributeError) as error:
         return [], [*verdicts, ("onnxruntime", "failed", f"It does not load: {first_line(error)}\n{repair}")]
+    missing = load_cuda_libraries() if torch.cuda.is_available() else ""
     working = [name for name in listed if _starts(onnxruntime, name)]
     message = f"Providers that start: {', '.join(working) or 'none'}."
     if idle := [name for name in listed if name not in working]:
@@ -32,7 +46,10 @@ def check_providers(installed: Mapping[str, str]) -> tuple[list[str], list[tuple
     if not working:
         return working, [*verdicts, ("onnxruntime", "failed", f"{message} {repair}")]
     if torch.cuda.is_available() and "CUDAExecutionProvider" not in working:
-        advice = "So ONNX files are evaluated on the CPU; --runtime torch uses the GPU."
+        advice = (
+            f"Cause: {missing}. " * bool(missing)
+            + "So ONNX files are evaluated on the CPU; --runtime torch uses the GPU."
+        )
         return working, [*verdicts, ("onnxruntime", "note", f"{message} {advice}")]
     return working, [*verdicts, ("onnxruntime", "passed", message)]
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.export.errors import first_line
 from jitkit_converters.onnx.file import noise, protos
 from jitkit_converters.onnx.ops.dtypes import DTYPES
+from jitkit_converters.onnx.providers import load_cuda_libraries
 
 _QUIET = 4  # Every failure also arrives as an exception, which is where it is reported.
 _ELEMENT_TYPES = {dtype: number for number, dtype in DTYPES.items()}
@@ -37,12 +39,13 @@ class Session:
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         providers: list[Any] = ["CPUExecutionProvider"]
-        lists_cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-        if device is not None and device.type == "cuda" and lists_cuda:
+        self.cuda_failure = load_cuda_libraries() if device is not None and device.type == "cuda" else ""
+        """Why the CUDA provider did not start, as far as is known."""
+        if device is not None and device.type == "cuda" and not self.cuda_failure:
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
         source = _edited(path, outputs, hold_noise, options) if outputs or hold_noise else str(path)
         try:
-            self._session = onnxruntime.InferenceSession(source, options, providers=providers)
+            self._session = self._started(source, options, providers)
         except Exception as error:  # onnxruntime's errors share no base class.
             raise JitkitError(f"onnxruntime cannot load {path.name}: {error}") from error
         # onnxruntime-gpu lists CUDA on every machine, so only a started session tells what works.
@@ -54,6 +57,16 @@ class Session:
         # numpy has no bfloat16, so such tensors go by address on the CPU too.
         self._binds = all(name.startswith("tensor(") for name in types) and "tensor(string)" not in types
         self._binds = self._binds and (on_cuda or "tensor(bfloat16)" in types)
+
+    def _started(self, source: Any, options: Any, providers: list[Any]) -> Any:
+        """onnxruntime's own fallback to the CPU would print to standard output."""
+        try:
+            return onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=0)
+        except Exception as error:
+            if len(providers) == 1:
+                raise
+            self.cuda_failure = first_line(error)
+            return self._started(source, options, providers[1:])
 
     def __call__(self, *inputs: Any) -> Any:
         feed = dict(zip(self._inputs, inputs, strict=False))
