@@ -65,7 +65,7 @@ recipe_options = options.together(
     _flag("--freeze-batchnorm", bool, "Leave BatchNorm's weights and statistics alone."),
     _flag("--lora", int, "Train low-rank updates of dense and convolution weights.", metavar="RANK"),
     _flag("--lora-target", str, "Give only these layers such updates. Repeatable.", **_GLOBS),
-    _flag("--precision", str, "Mixed precision, for a GPU.", **_one_of(PRECISIONS)),
+    _flag("--precision", str, "Mixed precision, for a GPU or a CPU that has bf16.", **_one_of(PRECISIONS)),
     _flag("--compile", bool, "Use torch.compile, with CUDA graphs on a GPU."),
     click.option("--fast/--no-fast", default=True, help="--no-fast runs the model and the optimizer plainly."),
     _flag("--cache-mb", int, "Memory for the outputs of frozen layers."),
