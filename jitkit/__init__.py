@@ -20,14 +20,15 @@ if TYPE_CHECKING:
     from jitkit.data.reading import load_images as load_images
     from jitkit.data.split import Data as Data
     from jitkit.data.split import Split as Split
+    from jitkit.inference.bench import bench as bench
     from jitkit.inference.evaluation import evaluate as evaluate
     from jitkit.inference.prediction import predict as predict
     from jitkit.inference.prediction import preprocess as preprocess
     from jitkit.model import Model as Model
     from jitkit.model import load as load
     from jitkit.saving import Saved as Saved
-    from jitkit.saving import save as save
     from jitkit.saving.weights import load_weights as load_weights
+    from jitkit.shipping.saving import save as save
     from jitkit.training.fit import fit as fit
     from jitkit.training.history import DivergedError as DivergedError
     from jitkit.training.history import History as History
@@ -49,6 +50,7 @@ _EXPORTS = {
     "Progress": "jitkit.core.progress",
     "Saved": "jitkit.saving",
     "Split": "jitkit.data.split",
+    "bench": "jitkit.inference.bench",
     "check_gradients": "jitkit.checks.doctor.gradients",
     "evaluate": "jitkit.inference.evaluation",
     "fit": "jitkit.training.fit",
@@ -59,7 +61,7 @@ _EXPORTS = {
     "load_images": "jitkit.data.reading",
     "new": "jitkit.builder.building",
     "load_weights": "jitkit.saving.weights",
-    "save": "jitkit.saving",
+    "save": "jitkit.shipping.saving",
     "predict": "jitkit.inference.prediction",
     "preprocess": "jitkit.inference.prediction",
 }
@@ -68,6 +70,8 @@ if not TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "jit":
+        return importlib.import_module("jitkit.jit")
     if name not in _EXPORTS:
         raise AttributeError(f"module 'jitkit' has no attribute {name!r}")
     return getattr(importlib.import_module(_EXPORTS[name]), name)

@@ -6,7 +6,7 @@ import click
 
 import jitkit
 
-_COMMANDS = ("demo", "train", "eval", "predict", "convert", "compare", "inspect", "doctor", "new")
+_COMMANDS = ("demo", "train", "eval", "predict", "convert", "compare", "bench", "inspect", "doctor", "new")
 """Each is a module of this package with a click command called `command`."""
 
 
