@@ -74,6 +74,8 @@ class Archive:
     places: dict[str, Place]
     parameters: frozenset[str]
     sample_inputs: Any
+    fixed: frozenset[str] = frozenset()
+    """The parameters with `requires_grad` off, where others have it on."""
 
 
 def read_archive(path: Path) -> tuple[Archive, dict[Place, Tensor]]:
@@ -83,13 +85,14 @@ def read_archive(path: Path) -> tuple[Archive, dict[Place, Tensor]]:
         program_entry = f"models/{name}.json"
         program = json.loads(file.read(infos[program_entry]))
         _check_expressions(program)
-        places, parameters = {}, set()
+        places, parameters, learning = {}, set(), set()
         for folder in ("weights", "constants"):
             for key, payload in json.loads(file.read(infos[f"data/{folder}/{name}_{folder}_config.json"]))[
                 "config"
             ].items():
                 places[key] = _place(key, f"data/{folder}", payload)
                 parameters.update([key] if payload["is_param"] else [])
+                learning.update([key] if payload["is_param"] and payload["tensor_meta"].get("requires_grad") else [])
         by_entry: dict[str, list[Place]] = {}
         for place in dict.fromkeys(places.values()):
             by_entry.setdefault(place.entry, []).append(place)
@@ -98,7 +101,8 @@ def read_archive(path: Path) -> tuple[Archive, dict[Place, Tensor]]:
         }
         entries = {key: info.file_size if key in by_entry else file.read(info) for key, info in infos.items()}
     samples = _sample_inputs(entries.get(f"data/sample_inputs/{name}.pt"))
-    return Archive(entries, program_entry, program, places, frozenset(parameters), samples), tensors
+    fixed = frozenset(parameters - learning if learning else ())
+    return Archive(entries, program_entry, program, places, frozenset(parameters), samples, fixed), tensors
 
 
 def entries_of(file: zipfile.ZipFile, path: Path) -> dict[str, zipfile.ZipInfo]:

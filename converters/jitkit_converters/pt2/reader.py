@@ -40,7 +40,7 @@ def describe(path: Path) -> Description:
             tuple(
                 TensorSummary(name, place.shape, str(place.dtype).removeprefix("torch."), trains)
                 for name, place in archive.places.items()
-                for trains in [name in archive.parameters and place.dtype.is_floating_point]
+                for trains in [name in archive.parameters - archive.fixed and place.dtype.is_floating_point]
             ),
             extra_files=tuple(name.removeprefix("extra/") for name in archive.entries if name.startswith("extra/")),
         )

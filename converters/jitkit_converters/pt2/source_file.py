@@ -70,7 +70,8 @@ def _attach(module: nn.Module, archive: Archive, tensors: dict[Place, Tensor], h
         place = archive.places[key]
         if place not in made:
             tensor = tensors[place].float() if place.dtype == half else tensors[place]
-            made[place] = nn.Parameter(tensor, tensor.is_floating_point()) if "parameter_name" in fields else tensor
+            trains = (tensor.is_floating_point() or tensor.is_complex()) and key not in archive.fixed
+            made[place] = nn.Parameter(tensor, trains) if "parameter_name" in fields else tensor
         *above, name = key.split(".")
         owner = module
         for part in above:

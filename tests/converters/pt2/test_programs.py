@@ -230,3 +230,12 @@ def test_any_altered_description_gives_a_model_or_a_refusal(tmp_path, exported, 
         except jitkit.JitkitError:
             refused += 1
     assert 0 < refused < 60
+
+
+@pytest.mark.parametrize(("off", "trained"), [(["bias"], {"weight"}), (["weight", "bias"], {"weight", "bias"})])
+def test_parameters_stay_off_where_only_some_are(tmp_path, off, trained):
+    module = nn.Linear(3, 2)
+    for name in off:
+        module.get_parameter(name).requires_grad_(False)
+    model = jitkit.load(export(module, tmp_path / "m.pt2", torch.rand(2, 3)))
+    assert {name for name, parameter in model.named_parameters() if parameter.requires_grad} == trained
