@@ -103,5 +103,5 @@ class Loader:
         else:
             raise JitkitError('Each batch must be (inputs..., targets), or a dict with a "labels" entry.')
         if place is not None:
-            return inputs, batch[place]  # type: ignore[call-overload]
+            return inputs, batch[place]
         return inputs, torch.empty(next((len(x) for x in tree_leaves(inputs) if getattr(x, "ndim", 0)), 1), 0)
