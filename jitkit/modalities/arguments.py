@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
@@ -70,11 +70,17 @@ class Arguments:
         taken = self.taken(given)
         if not taken or not taken.keys() >= set(self.required):
             raise JitkitError(f"A batch has the keys {list(given)}, but the model takes {list(self.names)}.")
-        last = max(self.names.index(name) if name in self.names else math.inf for name in taken)
-        if last >= min(self.most, len(self.names)):
+        if not self._by_position(taken):
             return (*taken.values(), Keywords(tuple(taken)))
-        pairs = list(zip(self.names, self.parameters, strict=True))[: int(last) + 1]
+        pairs = list(zip(self.names, self.parameters, strict=True))[: max(map(self.names.index, taken)) + 1]
         return tuple(taken.get(name, each.default) for name, each in pairs)
+
+    def place(self, name: str, given: Sequence[str]) -> int:
+        """Where `inputs` puts the value with this name."""
+        return (self.names if self._by_position(given) else given).index(name)
+
+    def _by_position(self, given: Iterable[str]) -> bool:
+        return all(name in self.names and self.names.index(name) < self.most for name in given)
 
 
 def accept_keywords(model: nn.Module, inputs: tuple[Any, ...]) -> None:
