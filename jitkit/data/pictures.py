@@ -210,6 +210,12 @@ def _decode(path: str, settings: DataSettings, least_side: int | None = None) ->
     return np.atleast_3d(pixels).transpose(2, 0, 1)
 
 
+def stored_image(path: str) -> tuple[Image.Image, str | None]:
+    """Upright, in the mode that it was stored in; and its format."""
+    with _opened(path) as image:
+        return image.copy() if (turn := _turn_of(image)) is None else image.transpose(turn), image.format
+
+
 def _turn_of(image: Image.Image) -> Image.Transpose | None:
     """What makes it upright. Pillow turns a TIFF file itself, and a viewer passes over a bad EXIF block."""
     with suppress(Exception):

@@ -88,11 +88,13 @@ def measure_data(runtime: Runtime, data: DataLike, options: Options, batch_size:
     measured = measure_source(runtime, binding, source, batch_size)
     if measured.result.not_finite:
         progress.warn(f"The model's outputs hold NaN for {measured.result.not_finite} samples, which count as wrong.")
+    for caveat in binding.task.caveats(measured.result):
+        progress.warn(caveat)
     return measured
 
 
 def measure_source(runtime: Runtime, binding: Binding, source: Source, batch_size: int) -> Measured:
-    batches = binding.batches(source, runtime.model, batch_size)
+    batches = binding.batches(source, runtime.model, binding.task.hints.capped(batch_size))
     in_order = not isinstance(source, Split)
     with evaluating(runtime.model), state_kept(runtime.model, in_order), explaining_memory(batches.size):
         result = accumulate(forward_of(runtime, binding.task, len(batches)), batches.epoch(), binding.task).result()
@@ -112,5 +114,5 @@ def accumulate(forward: Callable[..., Any], batches: Iterable[Batch], task: Task
 def forward_of(runtime: Runtime, task: Task, batches: int) -> Callable[..., Any]:
     """From inputs to the task's outputs, for a pass over this many batches in eval mode."""
     if (session := runtime.session) is not None:
-        return lambda *inputs: task.recover(session(*inputs))
+        return partial(task.in_session, session)
     return GraphCache(runtime.model, partial(task.forward, runtime.model)).evaluation(batches)
