@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from jitkit.core.transfer import sent
 from jitkit.modalities.options import Loss
 from jitkit.probing.outputs import OutputSpec
 from jitkit.tasks.protocol import sample_count
@@ -34,6 +35,7 @@ class Objective:
     function: Callable[[Any, Any], Tensor] | None = None
     smoothing: float = 0.0
     class_weights: Tensor | None = None
+    _sent: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def takes(self) -> Literal["logits", "scores", "outputs"]:
@@ -48,7 +50,7 @@ class Objective:
             squeezed = self.takes == "logits" and result.numel() == targets.numel()
             loss = self.function(result.reshape(targets.shape) if squeezed else result, targets)
             return loss.mean() if loss.dim() else loss
-        weights = None if self.class_weights is None else self.class_weights.to(result, non_blocking=True)
+        weights = None if self.class_weights is None else self._weights_on(result.device).to(result.dtype)
         if self.name == "cross-entropy":
             logits, targets = as_class_rows(result, targets)
             loss = functional.cross_entropy(logits, targets, weights, label_smoothing=self.smoothing)
@@ -69,7 +71,13 @@ class Objective:
         labelled = targets.long() != _IGNORED
         if self.class_weights is None:
             return labelled.sum()
-        return (self.class_weights.to(targets.device, non_blocking=True)[targets.clamp_min(0).long()] * labelled).sum()
+        return (self._weights_on(targets.device)[targets.clamp_min(0).long()] * labelled).sum()
+
+    def _weights_on(self, device: torch.device) -> Tensor:
+        assert self.class_weights is not None
+        if device not in self._sent:
+            self._sent[device] = sent(self.class_weights, device)
+        return self._sent[device]
 
     def checked(self, output: OutputSpec, targets: Any) -> Any:
         """The targets of a DataLoader's batch as this loss takes them. Those that it would misread are refused."""
