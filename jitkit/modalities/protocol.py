@@ -18,6 +18,7 @@ from jitkit.data.sources import Source
 from jitkit.data.split import Split
 from jitkit.modalities.options import PreprocessOptions
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.protocol import ImageSteps
 
 Inputs = tuple[Any, ...]
 Draws = Callable[[int], Tensor]
@@ -85,6 +86,10 @@ class Preprocessor(ABC):
     def instructions(self) -> str:
         """Exactly how to feed the saved file, in whole sentences. Empty where the user made the inputs."""
         return ""
+
+    def embedded(self) -> tuple[ImageSteps, dict[str, Any]]:
+        """The steps with which a file does all this itself, and the `config` by which such a file is fed."""
+        raise JitkitError("--embed-preprocessing is for models that take images, and for data from jitkit.load_data.")
 
     def groups(self, model: nn.Module, split: Split, progress: Progress) -> Iterator[tuple[Self, Tensor]]:
         """For `predict`: the positions of samples that are fed alike, each as it would be if it came alone."""
