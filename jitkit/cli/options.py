@@ -165,6 +165,19 @@ binding_options = together(
         default=True,
         help="Whether preprocessing and class names are taken from the file's metadata and the files beside it.",
     ),
+    click.option("--text-column", metavar="COLUMN", help="The column with the text, or a pair with a comma."),
+    click.option(
+        "--tokenizer",
+        type=click.Path(),
+        metavar="FILE",
+        help="For text. [default: tokenizer.json beside the model, or one folder up]",
+    ),
+    click.option(
+        "--max-length",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Cut texts at this many tokens. [default: the limit of the tokenizer or the model]",
+    ),
     _input_shape("--input-shape"),
     click.option("--output-index", type=click.IntRange(0), metavar="N", help="Which output holds the scores, from 0."),
 )

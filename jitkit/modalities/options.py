@@ -28,11 +28,17 @@ class PreprocessOptions:
     channel_order: str = "auto"
     config: bool = True
     """Whether the file's metadata and the files beside it are read. jitkit's own record always is."""
+    text_column: str | Sequence[str] | None = None
+    tokenizer: Any = None
+    """A file, a folder, or an object of the tokenizers or the transformers library."""
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in (("resize", RULES), ("channel_order", CHANNEL_ORDERS)):
             if getattr(self, name) not in ("auto", *allowed):
                 raise JitkitError(f"{name} is {getattr(self, name)!r}. Choose from auto, {', '.join(allowed)}.")
+        if self.max_length is not None and self.max_length < 1:
+            raise JitkitError("max_length must be at least 1.")
 
     def resuming(self, identity: Mapping[str, Any]) -> Self:
         """Held to the choices of a checkpoint from before `--resize`, when they were made by other rules."""

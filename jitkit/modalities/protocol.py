@@ -95,6 +95,10 @@ class Preprocessor(ABC):
         """For `predict`: the positions of samples that are fed alike, each as it would be if it came alone."""
         yield self, torch.arange(len(split))
 
+    def parts(self, split: Split, positions: Tensor) -> list[Tensor]:
+        """A batch in parts that run faster apart, as short and long texts do. The rule is fixed, for resuming."""
+        return [positions]
+
     def inputs(self, split: Split, positions: Tensor, device: torch.device) -> Inputs:
         return self(sent(self.load(split, positions), device)).inputs
 
