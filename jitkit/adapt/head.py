@@ -178,7 +178,7 @@ def fresh_rows(old: Tensor, axis: int, width: int, generator: torch.Generator, k
 def _check_resized(model: nn.Module, inputs: tuple[Any, ...], output: OutputSpec, width: int) -> None:
     try:
         with evaluating(model):
-            shape = output.scores(model(*inputs)).shape
+            shape = output.logits(model, *inputs).shape
     except Exception as error:  # Stored code can raise anything.
         problem = str(error)
     else:

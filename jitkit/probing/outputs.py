@@ -19,14 +19,14 @@ from jitkit_converters.torch_compat import tree_leaves
 Kind = Literal["logits", "softmax", "sigmoid", "log_sigmoid"]
 """How the output follows from the logits. Log-probabilities count as logits, since they have the same softmax."""
 
-_ENDINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
+ENDINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "softmax": torch.softmax,
     "log_softmax": torch.log_softmax,
     "sigmoid": lambda x, axis: x.sigmoid(),
     "log": lambda x, axis: x.log(),
     "exp": lambda x, axis: x.exp(),
 }
-_KINDS: dict[tuple[str, ...], Kind] = {
+KINDS: dict[tuple[str, ...], Kind] = {
     ("softmax", "log"): "logits",
     ("softmax", "log_softmax"): "logits",
     ("softmax", "softmax"): "softmax",
@@ -63,9 +63,9 @@ class OutputSpec:
             return self.recovered(model(*inputs))
         if self.period:
             # Values cannot be carried out of a mapped call, so there the ending is skipped and passes them on.
-            with Calls(_ENDINGS, lambda position: position % self.period >= self.period - len(self.final_activation)):
+            with Calls(ENDINGS, lambda position: position % self.period >= self.period - len(self.final_activation)):
                 return self.scores(model(*inputs))
-        with Calls(_ENDINGS) as calls:
+        with Calls(ENDINGS) as calls:
             scores = self.scores(model(*inputs))
         count = len(self.final_activation)
         if tuple(calls.seen[-count:]) != self.final_activation or calls.last_inputs[-count].numel() != scores.numel():
@@ -94,20 +94,20 @@ def find_output(
 
     A scripted model may end otherwise in `training` than in eval mode.
     """
-    with _trying(model, training), Calls(_ENDINGS) as calls:
+    with trying(model, training), Calls(ENDINGS) as calls:
         leaves = tree_leaves(model(*inputs))
     index = _choose_output(model, leaves, output, classes)
     scores = _as_rows(leaves[index])
     plain = OutputSpec(index, scores.shape[-1], len(leaves), scores.dim())
     state = find_state(model)
     method = state.batch_method if state else None
-    seen = _shortest_period(calls.seen) if method == "looped" else calls.seen
-    for cut, kind in _KINDS.items():
+    seen = shortest_period(calls.seen) if method == "looped" else calls.seen
+    for cut, kind in KINDS.items():
         if tuple(seen[-len(cut) :]) == cut:
             ending = replace(
                 plain, kind=kind, final_activation=cut, period=len(seen) if method in ("looped", "mapped") else 0
             )
-            with _trying(model, training):
+            with trying(model, training):
                 if _reproduces(ending, model, inputs, scores):
                     return ending
     sums_to_one = scores.shape[-1] > 1 and (scores >= 0).all() and ((scores.sum(-1) - 1).abs() < 2e-3).all()
@@ -115,7 +115,7 @@ def find_output(
 
 
 @contextmanager
-def _trying(model: nn.Module, training: bool) -> Iterator[None]:
+def trying(model: nn.Module, training: bool) -> Iterator[None]:
     """Each block starts from the same random state, so dropout drops the same."""
     with evaluating(model), StoredStatistics():
         model.train(training)
@@ -141,14 +141,14 @@ def _reproduces(ending: OutputSpec, model: nn.Module, inputs: tuple[Any, ...], s
     for axis in (-1, 1):  # Classes come last for tokens, and first for pixels.
         result = logits
         for name in ending.final_activation:
-            result = _ENDINGS[name](result, axis)
+            result = ENDINGS[name](result, axis)
         # Loose enough for logits that were rounded to float16; a wrong cut is off by far more.
         if result.shape == scores.shape and torch.allclose(result, scores, rtol=3e-2, atol=1e-6):
             return True
     return False
 
 
-def _shortest_period(names: list[str]) -> list[str]:
+def shortest_period(names: list[str]) -> list[str]:
     lengths = (n for n in range(1, len(names) + 1) if names == names[:n] * (len(names) // n))
     return names[: next(lengths, 0)]
 

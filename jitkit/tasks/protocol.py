@@ -47,6 +47,8 @@ class Context:
     progress: Progress
     new_head: NewHead | None = None
     """Set while the last layer is about to be replaced, so that it need not fit the targets."""
+    reference: Source | None = None
+    """The data on which to try what has to be found by trying. In `predict` it has no targets."""
 
     @cached_property
     def output(self) -> OutputSpec:
@@ -238,6 +240,9 @@ class Drawn(Prediction):
 
     output: str | None = None
     """The file of its picture, where one was asked for."""
+
+    def cells(self) -> dict[str, str | float]:
+        return super().cells() | ({"output": self.output} if self.output else {})
 
 
 class Drawing(Task):

@@ -27,12 +27,17 @@ class Geometry:
     resize: Resize
     moves: Sequence[Callable[[], Tensor]] = ()
     """The augmentations in their order. Each gives [N, 3, 3], from normalised coordinates after it to those before."""
+    corners: Tensor | None = None
+    """[N, 2]: where set, each input is a window of its unscaled image, with its top and left there."""
 
     @cached_property
     def theta(self) -> Tensor:
         """[N, 2, 3], from the input's normalised coordinates to the image's, as `affine_grid` takes it."""
         height, width = self.input_size
-        places = [self.resize.placement((h, w), self.input_size) for h, w in self.sizes.tolist()]
+        if self.corners is None:
+            places = [self.resize.placement((h, w), self.input_size) for h, w in self.sizes.tolist()]
+        else:
+            places = torch.cat([self.sizes, -self.corners], 1).tolist()
         rows = [
             [[width / w, 0, (width - 2 * left) / w - 1], [0, height / h, (height - 2 * top) / h - 1]]
             for h, w, top, left in places

@@ -23,7 +23,7 @@ from jitkit_converters.torch_compat import tree_leaves
 
 Shape = tuple[int, ...]
 _PHOTO_SIDE = 224
-_MOST_OWN_PIXELS = 1 << 21
+MOST_OWN_PIXELS = 1 << 21
 """Larger images are not fed at their own size, which would take gigabytes each."""
 
 
@@ -47,6 +47,11 @@ class Layout:
         rounded = "" if self.dtype.is_floating_point else "round; " + "subtract 128; " * (self.dtype == torch.int8)
         dtype = str(self.stored_dtype or self.dtype).removeprefix("torch.")
         return f"{rounded}pass {dtype} of shape [N, {', '.join(map(str, self.sample))}], {order}"
+
+    def sized(self, size: Sequence[int]) -> Layout:
+        channels, (height, width) = self.image[0], size
+        sample = (height, width, channels) if self.channels_last else (channels, height, width)
+        return replace(self, sample=sample, image=(channels, height, width))
 
     def noise(self, count: int, device: torch.device) -> Tensor:
         noise = torch.rand(count, *self.sample, generator=torch.Generator().manual_seed(0))
@@ -118,7 +123,7 @@ def layout_for(model: nn.Module, layout: Layout, size: Size) -> Layout:
 def _sizes_for(sizes: Tensor, counts: Tensor) -> list[Size]:
     """For images of these sorted sizes, so many of each. Their order plays no part."""
     height, width = sizes[counts.argmax()].tolist()
-    commonest = [(height, width)] if height * width <= _MOST_OWN_PIXELS else []
+    commonest = [(height, width)] if height * width <= MOST_OWN_PIXELS else []
     typical = float(sizes.prod(1).repeat_interleave(counts).median()) ** 0.5
     side = _PHOTO_SIDE if typical > 160 else max(8 * round(typical / 8), 8)
     if 2 * counts.max() > counts.sum():
@@ -127,9 +132,7 @@ def _sizes_for(sizes: Tensor, counts: Tensor) -> list[Size]:
 
 
 def _takes_other_sizes(model: nn.Module, layout: Layout) -> bool:
-    channels, height, width = layout.image
-    sample = (height + 32, width + 32, channels) if layout.channels_last else (channels, height + 32, width + 32)
-    return len(layout.sample) == 3 and _problem(model, replace(layout, sample=sample)) is None
+    return len(layout.sample) == 3 and _problem(model, layout.sized([side + 32 for side in layout.image[1:]])) is None
 
 
 def _first_that_runs(

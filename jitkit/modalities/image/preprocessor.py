@@ -49,6 +49,8 @@ class ImagePreprocessor(Preprocessor):
     reading: Mapping[str, Any] = field(default_factory=dict)
     """How the stored pixels are read: `pixel_max`, `invert` and `transpose`, where they were given."""
     doubts: tuple[str, ...] = ()
+    afterwards: str = ""
+    """A sentence on how to read the output, for `instructions`."""
     augment: Sequence[str] = ()
     loader: ImageLoader = field(default_factory=lambda: ImageLoader({}), compare=False)
 
@@ -118,12 +120,19 @@ class ImagePreprocessor(Preprocessor):
 
     def __call__(self, raw: Raw, draws: Draws | None = None) -> Prepared:
         pixels, pixel_max, sizes = raw
-        geometry = Geometry(sizes, self.layout.image[1:], self.resize)
+        return self.prepared(pixels, Geometry(sizes, self.layout.image[1:], self.resize), pixel_max, draws)
+
+    def windows(self, split: Split, positions: Tensor) -> tuple[Tensor, float, Geometry]:
+        """As one batch at the layout's size, whatever `load` gives."""
+        pixels, pixel_max, sizes = self.load(split, positions)
+        return pixels, pixel_max, Geometry(sizes, self.layout.image[1:], self.resize)
+
+    def prepared(self, pixels: Tensor, geometry: Geometry, pixel_max: float, draws: Draws | None) -> Prepared:
         if draws is not None and self.augment:
             pixels, geometry = augment(pixels, geometry, self.augment, draws, pixel_max)
-        return Prepared((self.layout.arranged(self._ordered(pixels), pixel_max, self.normalization),), geometry)
+        return Prepared((self.layout.arranged(self.ordered(pixels), pixel_max, self.normalization),), geometry)
 
-    def _ordered(self, pixels: Tensor) -> Tensor:
+    def ordered(self, pixels: Tensor) -> Tensor:
         return pixels.flip(1) if self.channel_order == "bgr" and pixels.shape[1] == 3 else pixels
 
     def config(self) -> dict[str, Any]:
@@ -154,11 +163,14 @@ class ImagePreprocessor(Preprocessor):
             f"Read each image as {colours}, in 0..255" + (f" (stored values times 255 / {white:g})" if white else ""),
             *(["swap its rows and columns"] if self.reading.get("transpose") else []),
             *(["invert it (255 - x)"] if self.reading.get("invert") else []),
-            self.resize.described(layout.image[1:]),
+            self.placing(),
             self.normalization.described(layout.image[0]),
             layout.described(),
         ]
-        return "; ".join(steps) + "."
+        return f"{'; '.join(steps)}. {self.afterwards}".strip()
+
+    def placing(self) -> str:
+        return self.resize.described(self.layout.image[1:])
 
     def probe(self, source: Split, device: torch.device) -> Inputs:
         return (self.layout.noise(3, device),)
@@ -200,12 +212,12 @@ class ImagePreprocessor(Preprocessor):
 
     def _sample(self, model: nn.Module, split: Split) -> Sample:
         positions = Sample.positions_in(split, self.layout)
-        pixels, pixel_max, _ = self.load(split, positions)
-        return Sample(self.layout, positions, self._ordered(pixels).to(device_of(model)), pixel_max)
+        pixels, pixel_max, _ = self.windows(split, positions)
+        return Sample(self.layout, positions, self.ordered(pixels).to(device_of(model)), pixel_max)
 
     def usual_augmentations(self, split: Split) -> tuple[str, ...]:
-        pixels, white, sizes = self.load(split, Sample.positions_in(split, self.layout)[:32])
-        large = min(*self.layout.image[1:], int(sizes.amin(1).median())) >= 32
+        pixels, white, geometry = self.windows(split, Sample.positions_in(split, self.layout)[:32])
+        large = min(*self.layout.image[1:], int(geometry.sizes.amin(1).median())) >= 32
         return ("crop", "flip") if large and are_photos(pixels, white) else ()
 
     def augmented(self, names: Sequence[str]) -> Self:

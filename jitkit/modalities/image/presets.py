@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +25,7 @@ from jitkit_converters.errors import JitkitError
 
 _SAMPLES = 256
 _PIXELS = 1 << 20  # Fewer samples of large images, so that the trial takes seconds.
+_LARGE_IMAGE = 400 * 400
 _CLEAR_GAP = 0.5
 _CLEAR_LEAD = 0.2
 _MASTERED = 0.85
@@ -40,7 +42,8 @@ class Sample:
 
     @staticmethod
     def positions_in(split: Split, layout: Layout) -> Tensor:
-        count = min(max(_PIXELS // math.prod(layout.image), 32), _SAMPLES)
+        least = 32 if math.prod(layout.image[1:]) <= _LARGE_IMAGE else 8
+        count = min(max(_PIXELS // math.prod(layout.image), least), _SAMPLES)
         return torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:count]
 
     def batches(self, norm: Normalization, size: int = 64) -> Iterator[Inputs]:
@@ -95,7 +98,7 @@ def _gaps(model: nn.Module, sample: Sample, presets: list[Normalization]) -> dic
     """Empty for a model without a trained BatchNorm."""
     state, gaps = find_state(model), {}
     for preset in presets if state is None or state.runs_whole_batches else ():
-        with evaluating(model), _FirstBatchNorm() as first:
+        with evaluating(model), suppress(_Found), _FirstBatchNorm() as first:
             model(*next(sample.batches(preset, 32)))
         if first.gap is None:
             return {}
@@ -131,6 +134,10 @@ def _is_from_imagenet(model: nn.Module, layout: Layout) -> bool:
     return backbone or (output.num_classes >= 1000 and output.rank == 2)
 
 
+class _Found(BaseException):
+    """Ends a forward pass, past any handler of errors in it."""
+
+
 class _FirstBatchNorm(TorchFunctionMode):
     """How far the input of the first trained BatchNorm is from the statistics that it stores."""
 
@@ -143,4 +150,5 @@ class _FirstBatchNorm(TorchFunctionMode):
             own_variance, own_mean = torch.var_mean(args[0].transpose(0, 1).flatten(1), 1)
             spread = ((own_variance + 1e-8) / (variance + 1e-8)).log().abs()
             self.gap = float((spread + (own_mean - mean).abs() / (variance + 1e-8).sqrt()).median())
+            raise _Found
         return function(*args, **(kwargs or {}))
