@@ -13,6 +13,7 @@ from jitkit.core.devices import device_of
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
 from jitkit.core.state import metadata_of, name_of
+from jitkit.core.transfer import sent
 from jitkit.data.split import Images, ImageShape
 from jitkit.modalities.image.normalization import Normalization
 from jitkit.modalities.image.resize import Size
@@ -75,7 +76,7 @@ class Layout:
     def _per_channel(self, values: tuple[float, ...], like: Tensor) -> Tensor | float:
         if len(values) == 1 or self.image[0] == 1:
             return sum(values) / len(values)
-        return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True).reshape(-1, 1, 1)
+        return sent(torch.tensor(values, dtype=like.dtype), like.device).reshape(-1, 1, 1)
 
 
 def choose_layout(
