@@ -18,6 +18,7 @@ from jitkit.data.settings import recorded_reading
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
 from jitkit.modalities.configuration import model_behind
+from jitkit.modalities.image import embedding
 from jitkit.modalities.image.augment import AUGMENTATIONS, are_photos, augment
 from jitkit.modalities.image.geometry import Geometry
 from jitkit.modalities.image.layout import Layout, choose_layout, layout_for
@@ -30,6 +31,7 @@ from jitkit.modalities.options import PreprocessOptions
 from jitkit.modalities.protocol import Draws, Inputs, Judge, Prepared, Preprocessor
 from jitkit.probing.inputs import input_specs
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.protocol import ImageSteps
 
 _TITLES = {"normalization": "normalisation", "resize": "resize rule", "channel_order": "channel order"}
 Raw = tuple[Tensor, float, Tensor]
@@ -171,6 +173,9 @@ class ImagePreprocessor(Preprocessor):
 
     def placing(self) -> str:
         return self.resize.described(self.layout.image[1:])
+
+    def embedded(self) -> tuple[ImageSteps, dict[str, Any]]:
+        return embedding.embedded(self)
 
     def probe(self, source: Split, device: torch.device) -> Inputs:
         return (self.layout.noise(3, device),)
