@@ -43,7 +43,7 @@ def attach(model: nn.Module, head: PooledHead, inputs: tuple[Any, ...]) -> bool:
                 convert(model, file, own, inputs, None, None, False, False)
                 rebuilt = True
             _become(model, adopt(own.read(file), file, base).to(device_of(model)))
-    described = {name: getattr(head, name) for name in (*_POOLING, "in_features", "out_features")}
+    described = {name: getattr(head, name) for name in _POOLING}
     set_metadata(model, replace(metadata_of(model), attached_head=described))
     return rebuilt
 
@@ -55,13 +55,11 @@ def follow_attached_head(model: nn.Module, given: Mapping[str, Tensor], record: 
         return
     shapes = [(2, *record.input_shape)] if record.input_shape else None
     inputs = working_inputs(model, shapes) or working_inputs(model)
-    if inputs is None or given.keys() <= own.keys():
+    added = [tensor for name, tensor in given.items() if name not in own and tensor.dim() == 2]
+    if inputs is None or len(added) != 1:
         return
+    head = PooledHead(added[0].shape[1], len(added[0]), device=device_of(model))
     try:
-        features, outputs = described["in_features"], described["out_features"]
-        if (outputs, features) not in [tensor.shape for tensor in given.values()]:
-            return
-        head = PooledHead(features, outputs, device=device_of(model))
         vars(head).update({name: described[name] for name in _POOLING} | {"axes": tuple(described["axes"])})
         with evaluating(model):
             head(head.features(model(*inputs), inputs).float())
