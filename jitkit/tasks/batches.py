@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -55,6 +57,10 @@ class Batches(ABC):
     def epoch(self, seed: int | None = None, start: int = 0) -> Iterator[Batch]:
         """The batches from number `start` on: shuffled and augmented by `seed`, or in order."""
 
+    def in_parts(self, seed: int | None = None, start: int = 0) -> Iterator[list[Batch]]:
+        """As `epoch`, each batch in the parts that run fastest. The first of them has the targets of the whole."""
+        return ([batch] for batch in self.epoch(seed, start))
+
     @abstractmethod
     def examples(self) -> Iterator[tuple[Inputs, int]]:
         """Inputs of each shape that is known to come, the commonest first, with how often it comes in an epoch."""
@@ -81,17 +87,28 @@ class SplitBatches(Batches):
         return len(self._sizes())
 
     def epoch(self, seed: int | None = None, start: int = 0) -> Iterator[Batch]:
+        """Without a seed no step is taken, so each part comes as a batch of its own."""
+        return chain.from_iterable(self._epoch(seed, start, parted=seed is None))
+
+    def in_parts(self, seed: int | None = None, start: int = 0) -> Iterator[list[Batch]]:
+        return self._epoch(seed, start, parted=True)
+
+    def _epoch(self, seed: int | None, start: int, parted: bool) -> Iterator[list[Batch]]:
         split, generator = self.source, torch.Generator().manual_seed(seed or 0)
         order = torch.arange(len(split)) if seed is None else torch.randperm(len(split), generator=generator)
-        wholes = list(enumerate(order.split(self._sizes())))[start:]
-        for (number, whole), (raw, targets, all_targets) in zip(wholes, self._each(self._fetch, wholes), strict=True):
-            positions = whole[self.shard.of(len(whole))]
-            if self.features is not None:
-                prepared = Prepared(self._rows(tuple(self.features), positions))
-            else:
-                raw = sent(raw, self.device) if self._resident is None else self._rows(self._resident, positions)
-                prepared = self.preprocessor(raw, None if seed is None else self._draws(seed + number + 1, len(whole)))
-            yield self._batch(prepared, targets, all_targets, len(whole), positions)
+        wholes = order.split(self._sizes())[start:]
+        fetched = self._each(partial(self._fetch, parted=parted and self.features is None), wholes)
+        for number, (whole, (parts, all_targets)) in enumerate(zip(wholes, fetched, strict=True), start):
+            draws, batches = None if seed is None else self._draws(seed + number + 1, len(whole)), list[Batch]()
+            for positions, raw, targets in parts:
+                if self.features is not None:
+                    prepared = Prepared(self._rows(tuple(self.features), positions))
+                else:
+                    raw = sent(raw, self.device) if self._resident is None else self._rows(self._resident, positions)
+                    prepared = self.preprocessor(raw, draws)
+                counted = self.task.targets(split, whole[:0]) if batches else all_targets
+                batches.append(self._batch(prepared, targets, counted, len(whole), positions))
+            yield batches
 
     def examples(self) -> Iterator[tuple[Inputs, int]]:
         shares = Counter(len(range(size)[self.shard.of(size)]) for size in self._sizes())
@@ -141,14 +158,18 @@ class SplitBatches(Batches):
     def _each(self, fetch: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
         return map(fetch, items) if self._in_memory and self.device.type != "cuda" else prefetched(fetch, items)
 
-    def _fetch(self, numbered: tuple[int, Tensor]) -> tuple[Any, Any, Any]:
-        split, whole = self.source, numbered[1]
-        positions, all_targets = whole[self.shard.of(len(whole))], self.task.targets(split, whole)
-        at_hand = self.features is not None or self._resident is not None
-        raw = None if at_hand else self.preprocessor.load(split, positions)
-        if self.device.type == "cuda":
-            raw = tree_map_only(Tensor, Tensor.pin_memory, raw)
-        return raw, all_targets if self.shard.count == 1 else self.task.targets(split, positions), all_targets
+    def _fetch(self, whole: Tensor, parted: bool) -> tuple[list[tuple[Tensor, Any, Any]], Any]:
+        """The positions, samples and targets of each part of this process's share; and the targets of the whole."""
+        split, share = self.source, whole[self.shard.of(len(whole))]
+        all_targets, at_hand = self.task.targets(split, whole), self.features is not None or self._resident is not None
+        parts = []
+        for positions in self.preprocessor.parts(split, share) if parted else [share]:
+            raw = None if at_hand else self.preprocessor.load(split, positions)
+            if self.device.type == "cuda":
+                raw = tree_map_only(Tensor, Tensor.pin_memory, raw)
+            targets = all_targets if torch.equal(positions, whole) else self.task.targets(split, positions)
+            parts.append((positions, raw, targets))
+        return parts, all_targets
 
     def _rows(self, stored: Any, positions: Tensor) -> Any:
         index = sent(positions, self.device)
