@@ -1,0 +1,152 @@
+"""Folders of images beside folders of their masks or their target images."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from jitkit.data import folders
+from jitkit.data.masks import MASK, read_masks
+from jitkit.data.naming import SPLITS, words_of
+from jitkit.data.pictures import DamagedFilesError, read_image_files, read_sound_files
+from jitkit.data.settings import DataSettings
+from jitkit.data.split import IMAGE, Column, Images, Split
+from jitkit_converters.errors import JitkitError, listed
+
+_log = logging.getLogger(__name__)
+
+TARGET = "target image"
+"""The name of the column of images that a model is to make."""
+_ROLES = {
+    **dict.fromkeys(("images", "image", "imgs", "img", "inputs", "input"), IMAGE),
+    **dict.fromkeys(("masks", "mask", "labels", "annotations"), MASK),
+    **dict.fromkeys(("targets", "target"), TARGET),
+}
+_ENDING = re.compile(r"[ ._-](mask|seg|segmentation|label|gt|l|target|image|img|input)$")
+_Key = tuple[str, ...]
+"""A file's other folders, and its stem."""
+_Files = dict[_Key, list[str]]
+
+
+def read_image_pairs(root: Path, tree: folders.Tree, settings: DataSettings) -> dict[str, Split] | None:
+    """None for a folder of another layout."""
+    found, others = _by_role(root, tree)
+    roles = {role for _, role in found}
+    if IMAGE not in roles or len(roles) < 2 or settings.labels is not None or settings.labels_as == "names":
+        return None
+    role = MASK if MASK in roles else TARGET
+    splits = {split: (files, found.get((split, role), {})) for (split, own), files in found.items() if own == IMAGE}
+    partners = {split: _partners(*both) for split, both in splits.items()}
+    if others and not any(partners.values()):
+        return None  # Classes that happen to have these names.
+    if len(roles) > 2:
+        raise JitkitError(f"{root} has both masks and targets beside its images. Move one of the two elsewhere.")
+    for split, (images, targets) in splits.items():
+        if not targets and split != "train" and any(partners.values()):
+            _log.warning(f"Left out the {split} images, which have no {role}s. jitkit predict takes such images.")
+        else:
+            _check_paired(images, targets, partners[split], role, settings)
+    others += [paths[0] for (split, _), files in found.items() if split not in splits for paths in files.values()]
+    if others:
+        _log.warning(f"Left out {len(others):,} image(s) that are part of no pair: {listed(others)}.")
+    pairs = {split: each for split, each in partners.items() if each}
+    sources = {split: os.path.commonpath([*each, *each.values()]) for split, each in pairs.items()}
+    if role == MASK:
+        masks = read_masks(root, [path for each in pairs.values() for path in each.values()], settings)
+        pairs = {split: {a: b for a, b in each.items() if b in masks} for split, each in pairs.items()}
+    read = {}
+    for split, each in pairs.items():
+        if not each:
+            raise JitkitError(f"All masks in {sources[split]} are damaged. Replace them.")
+        images, paths = _sound_images(each, sources[split], settings)
+        if role == MASK:
+            column, classes = masks.column(paths), masks.classes
+            read[split] = _split(sources[split], images, {MASK: column}, column.sizes, classes)
+            continue
+        targets, kept = read_sound_files(paths, sources[split], settings)
+        if len(kept) < len(paths):
+            images = read_image_files([images.locate(row) for row in kept], sources[split], settings)
+        read[split] = _split(sources[split], images, {TARGET: targets}, targets.sizes(torch.arange(len(kept))))
+    return read
+
+
+def _by_role(root: Path, tree: folders.Tree) -> tuple[dict[tuple[str, str], _Files], list[str]]:
+    """The image files by split and role, and those that have no role."""
+    found, others = defaultdict[tuple[str, str], _Files](lambda: defaultdict(list)), []
+    for steps, names in tree.items():
+        split, role, rest = "train", None, []
+        for step in steps:
+            words = words_of(step)
+            meant = [word for word in words if word not in SPLITS]
+            split = next((SPLITS[word] for word in words if word in SPLITS), split)
+            if len(meant) == 1 and meant[0] in _ROLES:
+                role = _ROLES[meant[0]]
+            elif meant:
+                rest.append(step)
+        for name in filter(folders.has_image_suffix, names):
+            path = os.path.join(root, *steps, name)
+            (found[split, role][(*rest, Path(name).stem)] if role else others).append(path)
+    return dict(found), others
+
+
+def _partners(images: _Files, targets: _Files) -> dict[str, str]:
+    """For each image that has one: the file of its stem, or else of that in another case or with an ending."""
+    spare, partners = defaultdict[_Key, list[str]](list), {}
+    for key in targets.keys() - images.keys():
+        spare[_loose(key)] += targets[key]
+    for key, paths in images.items():
+        candidates = targets.get(key) or spare.pop(_loose(key), [])
+        if candidates and len(twins := max(paths, candidates, key=len)) > 1:
+            raise JitkitError(f"Files are paired by their stems, and {listed(sorted(twins))} share one. Keep one.")
+        partners |= dict(zip(paths, candidates, strict=False))
+    return partners
+
+
+def _loose(key: _Key) -> _Key:
+    return *(step.casefold() for step in key[:-1]), _ENDING.sub("", key[-1].casefold())
+
+
+def _check_paired(images: _Files, targets: _Files, pairs: dict[str, str], role: str, settings: DataSettings) -> None:
+    lone, spare = (
+        [path for paths in files.values() for path in paths if path not in used]
+        for files, used in ((images, pairs), (targets, set(pairs.values())))
+    )
+    if not pairs:
+        raise JitkitError(
+            f"No image has a {role} of the same stem: there are {listed(lone)}, and {listed(spare) or f'no {role}s'}. "
+            "Name them alike, as in images/7.jpg and masks/7.png. If the folders are classes, pass --labels-as names."
+        )
+    if lone and not settings.skip_damaged:
+        raise DamagedFilesError([f"{path} has no {role} of the same stem." for path in lone], settings)
+    if lone or spare:
+        _log.warning(f"Left out {len(lone + spare):,} file(s) that have no partner: {listed(lone + spare)}.")
+
+
+def _sound_images(pairs: dict[str, str], source: str, settings: DataSettings) -> tuple[Images, list[str]]:
+    """With the partner of each."""
+    images, kept = read_sound_files(list(pairs), source, settings)
+    partners = list(pairs.values())
+    return images, [partners[index] for index in kept]
+
+
+def _split(
+    source: str, images: Images, more: Mapping[str, Column], sizes: torch.Tensor, classes: tuple[str, ...] | None = None
+) -> Split:
+    rows, [(role, column)] = torch.arange(len(images)), more.items()
+    own = images.sizes(rows)
+    # Each of the four sides may have been rounded by a pixel.
+    unlike = (own[:, 0] * sizes[:, 1] - own[:, 1] * sizes[:, 0]).abs() > own.maximum(sizes).sum(1)
+    for row in unlike.nonzero()[:1, 0].tolist():
+        first, second = ("{} x {}".format(*each[row].tolist()) for each in (own, sizes))
+        turned = " One may be turned by its EXIF data." * own[row].flip(0).equal(sizes[row])
+        raise JitkitError(
+            f"{images.locate(row)} is {first} and its {role} {column.locate(row)} is {second}, so they do not show "
+            f"the same area.{turned} Give both the same proportions."
+        )
+    return Split(source, None, torch.empty(len(rows), 0), rows, classes, {IMAGE: images, **more})
