@@ -1,12 +1,13 @@
 """TorchScript as a `Format`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.protocol import Description, ExportOptions, Finding, Format, Loaded
+from jitkit_converters.protocol import Description, ExportOptions, Finding, Format, Loaded, is_entry_name
 
 
 class TorchScript(Format):
@@ -34,6 +35,19 @@ class TorchScript(Format):
         from jitkit_converters.torchscript.export.writer import write
 
         return write(capture, path, options.metadata)
+
+    def holds_extra_file(self, name: str, content: str | bytes) -> bool:
+        return is_entry_name(name)
+
+    def write_extra_files(self, path: Path, files: Mapping[str, str | bytes | None]) -> None:
+        from jitkit_converters.torchscript.writeback.extra_files import write_extra_files
+
+        write_extra_files(path, files)
+
+    def stored_modes(self, loaded: Loaded) -> dict[str, bool]:
+        from jitkit_converters.torchscript.writeback.modes import stored_modes
+
+        return stored_modes(loaded)
 
     def check_target(self, path: Path, loaded: Loaded | None, source: Path | None) -> None:
         mobile = loaded and getattr(loaded.source_file, "mobile", False)
