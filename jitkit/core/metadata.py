@@ -10,7 +10,8 @@ from typing import Any
 from jitkit_converters.errors import JitkitError
 
 VERSIONS = (1, 2)
-_OF_VERSION_1 = {"normalization", "input_shape", "classes", "loss", "output"}
+_OF_VERSION_1 = {"normalization", "input_shape", "classes", "loss", "output", "attached_head"}
+"""The last came later, but a reader that passes over it misreads nothing."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class ModelMetadata:
     input_settings: dict[str, Any] | None = None
     task: str | None = None
     task_settings: dict[str, Any] | None = None
+    attached_head: dict[str, Any] | None = None
+    """How a head that jitkit attached pools, so that its weights can be put into the model as it was before."""
 
     def to_json(self) -> str | None:
         """In the oldest version that can hold it; None where there is nothing to record."""
@@ -41,7 +44,7 @@ class ModelMetadata:
             fields = json.loads(text)
             if fields["version"] not in VERSIONS:
                 raise JitkitError(f"it has version {fields['version']!r}, and this jitkit reads up to {VERSIONS[-1]}")
-            kinds = {"loss": str, "output": int}
+            kinds = {"loss": str, "output": int, "attached_head": dict}
             if fields["version"] > 1:
                 kinds |= {"input_kind": str, "input_settings": dict, "task": str, "task_settings": dict}
             return ModelMetadata(

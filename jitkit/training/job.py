@@ -13,7 +13,7 @@ from torch import nn
 from jitkit.adapt.head import NewHead
 from jitkit.core.isolation import state_kept
 from jitkit.core.progress import Progress
-from jitkit.core.state import remember_inputs, set_metadata
+from jitkit.core.state import metadata_of, remember_inputs, set_metadata
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
 from jitkit.modalities.options import Options
@@ -85,7 +85,7 @@ def prepare(model: nn.Module, given: Mapping[str, Source], request: Request, sto
         val = plain.batches(sources["val"], model, size, shard) if "val" in sources else None
         network = Network(model, task, recipe, train.probe(), progress)
         recipe = distributed.agreed(picker.with_rate(recipe, network))
-    set_metadata(model, binding.metadata())
+    set_metadata(model, replace(binding.metadata(), attached_head=metadata_of(model).attached_head))
     remember_inputs(model, train.probe())
     recipe = replace(recipe, batch_size=train.size or request.recipe.batch_size)
     job = Job(network, binding, recipe, train, val, sources.get("test"), progress, start)
