@@ -6,7 +6,7 @@ import hashlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from threading import Event
 
 import torch
@@ -101,8 +101,8 @@ class Loop:
 
     def _steps(self, number: int) -> Iterator[list[Batch]]:
         count = self._recipe.accumulate
-        batches = self._job.train.epoch(_mixed(self._recipe.seed, number), self._position.step * count)
-        return iter(lambda: list(islice(batches, count)), [])
+        batches = self._job.train.in_parts(_mixed(self._recipe.seed, number), self._position.step * count)
+        return iter(lambda: list(chain.from_iterable(islice(batches, count))), [])
 
     def _close_epoch(self) -> None:
         position, steps, started = self._position, self._job.steps_per_epoch, time.perf_counter()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -53,8 +54,8 @@ def solve_head(model: nn.Module, batches: Batches, frozen: Iterable[int], seed: 
         return None
     wanted = min(max(_MOST_WORK // rows[weight].numel(), 8 * task.output.num_classes), _MOST_SAMPLES)
     with evaluating(model):
-        first = next(batches.epoch(seed))
-        samples = _collect(model, task, named[weight], batches.epoch(seed), wanted)
+        first = next(batches.in_parts(seed))[0]
+        samples = _collect(model, task, named[weight], chain.from_iterable(batches.in_parts(seed)), wanted)
     if samples is None or len(samples.features) < 2:
         return None
     free = torch.ones(task.output.num_classes, device=samples.features.device)
@@ -79,7 +80,7 @@ def _collect(
     width = weight.numel() // task.output.num_classes
 
     def run(inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor] | None:
-        with _LayerInput(weight) as seen:
+        with LayerInput(weight) as seen:
             logits = task.forward(model, *inputs)
         features = seen.features(len(logits), width)
         return None if features is None else (features, logits.float())
@@ -104,7 +105,7 @@ def _row(inputs: tuple[Any, ...], index: int) -> tuple[Any, ...]:
     return tuple(tree_map_only(Tensor, lambda x: x[index : index + 1] if x.dim() else x, inputs))
 
 
-class _LayerInput(TorchFunctionMode):
+class LayerInput(TorchFunctionMode):
     """Keeps what enters the layer that has `weight`, which may be transposed or reshaped on its way there."""
 
     def __init__(self, weight: Tensor) -> None:
