@@ -80,7 +80,7 @@ def predict(
     for preprocessor, positions in groups:
         batches = replace(binding, preprocessor=preprocessor).batches(split, opened.model, batch_size)
         assert isinstance(batches, SplitBatches)
-        pieces = positions.split(batch_size)
+        pieces = [part for piece in positions.split(batch_size) for part in preprocessor.parts(split, piece)]
         with evaluating(opened.model), state_kept(opened.model), explaining_memory(batch_size):
             forward = forward_of(opened, task, len(pieces))
             for piece, prepared in zip(pieces, batches.prepared(pieces), strict=True):
