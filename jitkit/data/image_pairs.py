@@ -47,11 +47,11 @@ def read_image_pairs(root: Path, tree: folders.Tree, settings: DataSettings) -> 
         return None  # Classes that happen to have these names.
     if len(roles) > 2:
         raise JitkitError(f"{root} has both masks and targets beside its images. Move one of the two elsewhere.")
-    for split, (images, targets) in splits.items():
-        if not targets and split != "train" and any(partners.values()):
+    for split, both in splits.items():
+        if not both[1] and split != "train" and any(partners.values()):
             _log.warning(f"Left out the {split} images, which have no {role}s. jitkit predict takes such images.")
         else:
-            _check_paired(images, targets, partners[split], role, settings)
+            _check_paired(*both, partners[split], role, settings)
     others += [paths[0] for (split, _), files in found.items() if split not in splits for paths in files.values()]
     if others:
         _log.warning(f"Left out {len(others):,} image(s) that are part of no pair: {listed(others)}.")
@@ -78,7 +78,7 @@ def read_image_pairs(root: Path, tree: folders.Tree, settings: DataSettings) -> 
 
 def _by_role(root: Path, tree: folders.Tree) -> tuple[dict[tuple[str, str], _Files], list[str]]:
     """The image files by split and role, and those that have no role."""
-    found, others = defaultdict[tuple[str, str], _Files](lambda: defaultdict(list)), []
+    found, others = defaultdict[tuple[str, str], _Files](lambda: defaultdict(list)), list[str]()
     for steps, names in tree.items():
         split, role, rest = "train", None, []
         for step in steps:
@@ -97,7 +97,7 @@ def _by_role(root: Path, tree: folders.Tree) -> tuple[dict[tuple[str, str], _Fil
 
 def _partners(images: _Files, targets: _Files) -> dict[str, str]:
     """For each image that has one: the file of its stem, or else of that in another case or with an ending."""
-    spare, partners = defaultdict[_Key, list[str]](list), {}
+    spare, partners = defaultdict[_Key, list[str]](list), dict[str, str]()
     for key in targets.keys() - images.keys():
         spare[_loose(key)] += targets[key]
     for key, paths in images.items():

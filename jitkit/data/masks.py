@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import re
 from collections import Counter
@@ -208,7 +209,10 @@ def _is_black_and_white(counts: Counter[int]) -> bool:
 
 def _are_shades(codes: list[int]) -> bool:
     """Greys that were spread out to be seen, such as 0, 128 and 255."""
-    return 2 * _SHADE_GAP <= codes[-1] < 256 and min(np.diff(codes), default=0) >= _SHADE_GAP
+    return (
+        2 * _SHADE_GAP <= codes[-1] < 256
+        and min((b - a for a, b in itertools.pairwise(codes)), default=0) >= _SHADE_GAP
+    )
 
 
 def _refuse_two_spellings(files: Mapping[str, list[int]], codes: list[int]) -> None:

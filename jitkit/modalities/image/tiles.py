@@ -34,7 +34,7 @@ class UnscaledImages(ImagePreprocessor):
     @classmethod
     def of(cls, images: ImagePreprocessor, uniform: bool) -> UnscaledImages:
         values = {each.name: getattr(images, each.name) for each in fields(ImagePreprocessor)}
-        return cls(**values | {"resize": Resize(), "layout": replace(images.layout, doubt=None)}, uniform=uniform)
+        return replace(cls(**values), resize=Resize(), layout=replace(images.layout, doubt=None), uniform=uniform)
 
     def load(self, split: Split, positions: Tensor) -> Any:
         if self.uniform:

@@ -74,9 +74,11 @@ class ImageToImage(PixelTask):
             raise JitkitError("--new-head is for classes. A model that makes images is tuned with the head it has.")
         if task.output.num_classes not in (1, 3):
             raise JitkitError(f"{name_of(model)} returns {task.output.num_classes} channels, which make no image.")
-        if options.loss != "auto" and not task.function:
-            if choose_objective(options.loss, torch.zeros(1), task.output).name != "mse":
-                raise JitkitError(f"--loss {options.loss} is for classes. Images take mse, or in Python any function.")
+        if options.loss != "auto" and choose_objective(options.loss, torch.zeros(1), task.output).name not in (
+            "mse",
+            "custom",
+        ):
+            raise JitkitError(f"--loss {options.loss} is for classes. Images take mse, or in Python any function.")
         task = replace(task, scaling=_recorded_scaling(stored), bgr=stored.get("channel_order") == "bgr")
         if (images := task.images) is None:
             return task
@@ -188,9 +190,9 @@ class ImageToImage(PixelTask):
         return own_pixels(cast(Images, split.columns[TARGET]), split.rows[positions], self.output.num_classes)
 
     def checked(self, targets: Any) -> Tensor:
-        if isinstance(targets, Tensor) and targets.is_floating_point() and targets.dim() in (3, 4):
-            if (values := self.output.arranged(targets)).shape[-1] == self.output.num_classes:
-                return self._as_pixels(values)
+        are_maps = isinstance(targets, Tensor) and targets.is_floating_point() and targets.dim() in (3, 4)
+        if are_maps and (values := self.output.arranged(targets)).shape[-1] == self.output.num_classes:
+            return self._as_pixels(values)
         raise JitkitError("A batch's targets must be images of floats, laid out and scaled as the model's output is.")
 
     def encode(self, targets: Any, geometry: Geometry | None) -> Maps:
@@ -229,7 +231,7 @@ class ImageToImage(PixelTask):
         if len(pixels) == 1 and image.mode == "RGB" and self.images and self.images.layout.image[0] == 1:
             large = image.resize((pixels.shape[2], pixels.shape[1]), Image.Resampling.BICUBIC)
             colours = torch.tensor(np.asarray(large)).permute(2, 0, 1).to(pixels) / 255
-            pixels = colours + pixels.clamp(0, 1) - fitted(colours[None], (1, *pixels.shape[1:]), "")[0]
+            pixels = colours + pixels.clamp(0, 1) - fitted(colours[None], (1, large.height, large.width), "")[0]
         return as_picture(pixels)
 
     def headroom(self, result: Evaluation) -> float:
@@ -247,7 +249,7 @@ class ImageToImage(PixelTask):
             figure = illustrate(
                 position, f"PSNR {psnr:.2f} dB" + ", the part with the most error" * (box != (0, 0, 1, 1))
             )
-            assert not isinstance(image := figure.content, str)
+            image = cast(Image.Image, figure.content)
             part: Any = tuple(share * side for share, side in zip(box, image.size * 2, strict=True))
             grey = self.images is not None and self.images.layout.image[0] == 1
             seen = (image.convert("L") if grey else image).resize(truth.size, Image.Resampling.NEAREST, part)
