@@ -16,6 +16,7 @@ from jitkit.core.state import find_state, metadata_of, name_of
 from jitkit.probing.inputs import working_inputs
 from jitkit.probing.outputs import find_output
 from jitkit.runtime.adoption import read_metadata
+from jitkit.saving.attached_head import follow_attached_head
 from jitkit.saving.writing import Saved, Verified, write_verified
 from jitkit_converters import weights
 from jitkit_converters.detection import detect
@@ -62,6 +63,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
     given, state = _in_own_names(_read(file), weights.tensors_of(model)), find_state(model)
     metadata, findings = read_metadata(weights.header(file).get("jitkit"), file.name)
     if state is not None and metadata is not None:
+        follow_attached_head(model, given, metadata)
         _follow_new_head(model, given, metadata)
     own = weights.tensors_of(model)
     fitting = {name: tensor for name, tensor in given.items() if name in own and tensor.shape == own[name].shape}
