@@ -14,7 +14,7 @@ from jitkit.adapt.head import replace_head
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.state import find_state, metadata_of, name_of
 from jitkit.probing.inputs import working_inputs
-from jitkit.probing.outputs import find_output
+from jitkit.probing.maps import find_scores
 from jitkit.runtime.adoption import read_metadata
 from jitkit.saving.attached_head import follow_attached_head
 from jitkit.saving.writing import Saved, Verified, write_verified
@@ -105,7 +105,7 @@ def _follow_new_head(model: nn.Module, given: dict[str, Tensor], metadata: Model
     if len(changes) != 1 or (inputs := working_inputs(model, shapes) or working_inputs(model)) is None:
         return
     with suppress(JitkitError):
-        spec = find_output(model, inputs, metadata.output)
+        spec = find_scores(model, inputs, metadata.output)
         if spec.num_classes != changes[0][0]:
             return
         # A hidden layer may have changed by the same sizes, and a refusal must leave the head as it is.
