@@ -37,10 +37,16 @@ _OPTIONS = (
     click.option(
         "--label-column",
         metavar="COLUMN",
-        help="The CSV column of labels: a name, a number from 1, first, last or none; several with commas.",
+        help="A table's column of labels: a name, a number from 1, first, last or none; several with commas.",
     ),
     click.option("--header/--no-header", default=None, help="Whether a CSV file's first row names its columns."),
     click.option("--encoding", metavar="NAME", help="The encoding of a CSV file that is not Unicode."),
+    click.option(
+        "--decimal",
+        type=click.Choice(CHOICES["decimal"]),
+        default="auto",
+        help="A table's decimal mark, where 1,234 could be read either way.",
+    ),
     click.option("--image-shape", metavar="H,W[,C]", callback=_sizes, help="The size of images stored as flat rows."),
     click.option(
         "--channels",
@@ -58,7 +64,7 @@ _OPTIONS = (
         "--transpose/--no-transpose", default=None, help="Swap the images' rows and columns, as EMNIST needs."
     ),
     click.option("--invert/--no-invert", default=None, help="Swap black and white."),
-    click.option("--skip-damaged", is_flag=True, help="Leave out, and list, the image files that cannot be read."),
+    click.option("--skip-damaged", is_flag=True, help="Leave out, and list, unreadable files and rows with no label."),
     click.option(
         "--stream/--no-stream", default=None, help="Leave image files on disk. [default: when they are large]"
     ),
@@ -70,8 +76,9 @@ def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def gather(*args: Any, **kwargs: Any) -> Any:
-        values = {field: kwargs.pop(field.name) for field in fields(DataSettings) if field.name != "recorded"}
+        values = {field: kwargs.pop(field.name) for field in fields(DataSettings) if field.name in kwargs}
         given = {field.name: value for field, value in values.items() if value != field.default}
+        given |= {"read_as": kwargs["input_kind"]} if kwargs.get("input_kind", "auto") != "auto" else {}
         return command(*args, data_settings=given, **kwargs)
 
     for option in reversed(_OPTIONS):

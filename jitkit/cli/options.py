@@ -145,8 +145,24 @@ normalize_options = together(
     click.option("--mean", callback=numbers, help="Subtract this from pixels in 0..1; one number, or one a channel."),
     click.option("--std", callback=numbers, help="Then divide by this."),
 )
+table_options = together(
+    click.option("--feature-columns", metavar="COLUMNS", help="The columns that go to the model, in its order."),
+    click.option("--ignore-columns", metavar="COLUMNS", help="Columns to leave out, with commas between them."),
+    click.option("--id-column", metavar="COLUMN", help="A column that names the rows; predict repeats it."),
+    click.option(
+        "--fill-missing",
+        metavar="HOW",
+        help="What stands in for a table's missing values: median, mean, a number, or keep for NaN.",
+    ),
+)
 binding_options = together(
     click.option("--task", default="auto", metavar="NAME", callback=_task, help=_TASK_HELP),
+    click.option(
+        "--input-kind",
+        type=click.Choice(["auto", "image", "array", "table", "text"]),
+        default="auto",
+        help="What the data is. auto takes the file's record, else what the model and the data show.",
+    ),
     normalize_options,
     click.option(
         "--resize",
@@ -165,6 +181,7 @@ binding_options = together(
         default=True,
         help="Whether preprocessing and class names are taken from the file's metadata and the files beside it.",
     ),
+    table_options,
     click.option("--text-column", metavar="COLUMN", help="The column with the text, or a pair with a comma."),
     click.option(
         "--tokenizer",

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from jitkit.data import idx, npz
 from jitkit.data.images import ArrayImages
-from jitkit.data.labels import RawSplit, text_of
+from jitkit.data.labels import RawSplit, encode_labels
+from jitkit.data.named_arrays import Reader, class_names, read_named
 from jitkit.data.naming import Entry, Name, one_dataset, parse_name
+from jitkit.data.pixels import are_pixels, names_pixels
+from jitkit.data.readings import Splits, either_way
 from jitkit.data.settings import DataSettings
 from jitkit_converters.errors import JitkitError, listed
 
@@ -42,7 +46,7 @@ def _member_name(member: str, members: list[str], file: Name) -> Name:
     return Name(own.split or file.split, own.role, file.dataset + own.dataset)
 
 
-def _read(array: Entry) -> np.ndarray:
+def read_array(array: Entry) -> np.ndarray:
     if array.kind != "idx":
         return npz.read_npy(array.path) if array.member is None else npz.read_member(array.path, array.member)
     values = idx.read_idx(array.path)
@@ -51,17 +55,38 @@ def _read(array: Entry) -> np.ndarray:
     return values[:, 0] if extended and values.max(initial=0) > 1 else values
 
 
-def read_pairs(found: Sequence[Entry], where: Path, settings: DataSettings) -> dict[str, RawSplit]:
+def read_arrays(found: Sequence[Entry], where: Path, settings: DataSettings, one_file: bool = False) -> Splits:
+    """The only split of `one_file` is `train`, whatever it is called."""
+    read = cache(read_array)
+
+    def splits(reader: Callable[..., dict[str, RawSplit]], settings: DataSettings) -> Splits:
+        parts = reader(found, where, settings, read)
+        return encode_labels({"train": next(iter(parts.values()))} if one_file and len(parts) == 1 else parts, settings)
+
+    pixels = partial(hold_pixels, found, read, settings.dataset)
+    return either_way(settings, pixels, partial(splits, _read_pairs), partial(splits, read_named))
+
+
+def hold_pixels(found: Sequence[Entry], read: Reader, dataset: str | None = None) -> bool | None:
+    """None where they could be images, though not plainly."""
+    images = [array for array in found if array.name.role == "images" or not found[1:]]
+    if any(array.kind == "idx" or names_pixels(array.member or array.path.name) for array in images):
+        return True
+    chosen = [array for array in images if set(parse_name(dataset or "").dataset) <= set(array.name.dataset)]
+    return any(are_pixels(read(array)) for array in chosen[:1]) or None
+
+
+def _read_pairs(found: Sequence[Entry], where: Path, settings: DataSettings, read: Reader) -> dict[str, RawSplit]:
     chosen = one_dataset([array for array in found if array.name.role], settings.dataset, where)
-    classes = next((_class_names(array) for (_, role), array in chosen.items() if role == "classes"), None)
+    classes = next((class_names(array, read) for (_, role), array in chosen.items() if role == "classes"), None)
     if unused := [array.source for array in found if not array.name.role]:
         _log.warning(f"Left out, as the name tells neither images nor labels: {listed(unused)}.")
     pairs = {split: (chosen.get((split, "images")), chosen.get((split, "labels"))) for split, _ in chosen}
     parts = {}
     for split, (images, labels) in pairs.items():
         if images and labels:
-            pixels = ArrayImages.of(_read(images), images.source, settings)
-            parts[split] = RawSplit(images.source, pixels, _read(labels), classes, labels.source)
+            pixels = ArrayImages.of(read(images), images.source, settings)
+            parts[split] = RawSplit(images.source, pixels, read(labels), classes, labels.source)
         elif lone := images or labels:
             raise JitkitError(
                 f"{lone.source} has no {'labels' if images else 'images'} beside it. Name the two alike, as in "
@@ -87,7 +112,7 @@ def read_unlabelled(path: Path, kind: str, settings: DataSettings) -> ArrayImage
         if len(chosen) > 1:
             _log.warning(f"{path} holds several splits; only {last.source} is read.")
         found = [last]
-    return ArrayImages.of(_as_batch(_read(found[0]), settings), found[0].source, settings)
+    return ArrayImages.of(_as_batch(read_array(found[0]), settings), found[0].source, settings)
 
 
 def _as_batch(array: np.ndarray, settings: DataSettings) -> np.ndarray:
@@ -100,9 +125,3 @@ def _as_batch(array: np.ndarray, settings: DataSettings) -> np.ndarray:
     else:
         single = array.ndim == 1 or (array.ndim == 3 and array.shape[2] in (1, 3) and array.shape[1] > 4)
     return array[None] if single else array
-
-
-def _class_names(array: Entry) -> tuple[str, ...] | None:
-    values = _read(array)
-    names = tuple(map(text_of, values.flat)) if values.dtype.kind in "US" else ()
-    return names if names and len(set(names)) == len(names) else None

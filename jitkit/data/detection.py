@@ -19,7 +19,6 @@ _UNSUPPORTED = {
     b"<html": "is a web page, not data. Download the raw file instead of the page that shows it.",
     b"\x89hdf": "is an HDF5 file. Save its arrays with numpy.savez(path, x_train=..., y_train=...).",
     b"matlab": "is a MATLAB file. Save its arrays with numpy.savez(path, x_train=..., y_train=...).",
-    b"par1": "is a Parquet file. Save it as CSV, or its images in a folder for each class.",
     b"\xd0\xcf\x11\xe0": "is a spreadsheet or another Office file. Save it as CSV.",
     b"\x80": "is a pickle, which could run code. Save its arrays with numpy.savez(path, x_train=..., y_train=...).",
 }

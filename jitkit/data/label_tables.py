@@ -17,8 +17,8 @@ from jitkit.data.folders import has_image_suffix
 from jitkit.data.labels import number_in, text_of
 from jitkit.data.naming import SPLITS, names_a_label, parse_name, words_of
 from jitkit.data.settings import DataSettings
-from jitkit.data.tables.decoding import lines_of
 from jitkit.data.tables.records import DELIMITERS, cells_of, records_of
+from jitkit.data.tables.typed import csv_lines
 from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class LabelTable:
 
     def __init__(self, path: Path, index: FileIndex, settings: DataSettings) -> None:
         self.path, self.index, self.settings = path, index, settings
-        self._lines = lines_of(path, settings.encoding)
+        self._lines = csv_lines(path, settings.encoding)
         self._head = list(itertools.islice(self._lines, _HEAD_ROWS))
         scores = {
             (delimiter, column): score

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-_TABLE = re.compile(r"\.([ct]sv|tab|txt)(\.(gz|xz|bz2))?$", re.IGNORECASE)
+_TABLE = re.compile(r"\.([ct]sv|tab|txt|jsonl|ndjson|parquet)(\.(gz|xz|bz2))?$", re.IGNORECASE)
 _MOST_TEXT_FILES = 50
 """More than these are notes on single images, as YOLO's are, and not tables."""
 _MOST_TAGS = 10_000

@@ -6,16 +6,19 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 
 from jitkit.data.images import unify_pixel_max
 from jitkit.data.settings import DataSettings
-from jitkit.data.split import Images, Split
+from jitkit.data.split import IMAGE, Column, Header, Images, Split
 from jitkit_converters.errors import JitkitError
 
 _MAX_CLASS_NUMBER = 2**31 - 1
+_FEW_LABELS = 10
 _STRAY_SHARE = 0.2
 """Labels of another kind than the rest are taken for mistakes up to this share."""
 _MISSING = {"", "nan", "#n/a", "n/a", "<na>"}
@@ -27,13 +30,19 @@ class RawSplit:
     """One split as it is stored: numbers, names or rows of numbers for labels."""
 
     source: str
-    images: Images
+    images: Images | Mapping[str, Column]
+    """Or any other columns, by name."""
     labels: np.ndarray
     classes: tuple[str, ...] | None = None
     label_source: str | None = None
+    header: Header | None = None
+
+    @property
+    def first(self) -> Column:
+        return self.images if isinstance(self.images, Images) else next(iter(self.images.values()))
 
     def locate(self, index: int) -> str:
-        return f"{self.label_source}, label {index}" if self.label_source else self.images.locate(index)
+        return f"{self.label_source}, label {index}" if self.label_source else self.first.locate(index)
 
 
 def number_in(text: str) -> float | None:
@@ -48,25 +57,27 @@ def encode_labels(parts: Mapping[str, RawSplit], settings: DataSettings) -> dict
         raise JitkitError(f"The splits store their labels in different shapes: {shapes}. Store them alike.")
     labels, classes = _Labels(checked).encode(settings.labels_as)
     pieces = torch.from_numpy(labels).split([len(part.labels) for part in checked])
-    images = unify_pixel_max({name: part.images for name, part in parts.items()})
+    images = unify_pixel_max({name: part.images for name, part in parts.items() if isinstance(part.images, Images)})
+    columns: Any = {name: {IMAGE: images[name]} if name in images else part.images for name, part in parts.items()}
     return {
-        name: Split(part.source, images[name], piece, torch.arange(len(piece)), classes)
+        name: Split(part.source, None, piece, torch.arange(len(piece)), classes, columns[name], part.header)
         for name, part, piece in zip(parts, checked, pieces, strict=True)
     }
 
 
 def _one_label_each(part: RawSplit) -> RawSplit:
     labels, source = part.labels, part.label_source or part.source
+    noun = "image" if isinstance(part.images, Images) else "sample"
     if labels.ndim not in (1, 2) or 0 in labels.shape[1:] or labels.dtype.kind not in "buifUSO":
         raise JitkitError(
             f"{source} has {labels.dtype} labels of shape {list(labels.shape)}. "
-            "Store one number, name or row of numbers for each image."
+            f"Store one number, name or row of numbers for each {noun}."
         )
-    if labels.shape == (1, len(part.images)):  # As MATLAB stores a vector.
+    if labels.shape == (1, len(part.first)):  # As MATLAB stores a vector.
         labels = labels.T
-    if len(labels) != len(part.images):
+    if len(labels) != len(part.first):
         raise JitkitError(
-            f"{part.source} has {len(part.images):,} images, but {source} has {len(labels):,} labels. "
+            f"{part.source} has {len(part.first):,} {noun}s, but {source} has {len(labels):,} labels. "
             "Check that they belong together and are complete."
         )
     return replace(part, labels=labels[:, 0] if labels.shape[1:] == (1,) else labels)
@@ -124,6 +135,14 @@ class _Labels:
             return "numbers" if not _not_one_hot(numbers).any() else "values"
         if np.isnan(numbers).mean() > _STRAY_SHARE or set(self.classes or ()) & set(self.stored[:100].tolist()):
             return "names"
+        if not isinstance(self.parts[0].images, Images) and not np.isnan(numbers).any():
+            distinct = np.unique(numbers)
+            if len(distinct) > _FEW_LABELS and (
+                (distinct % 1 > 0).sum() > 1 or distinct[0] < 0 or distinct[-1] > 2**24
+            ):
+                return "values"
+            if distinct[0] < 0 and not (distinct % 1).any():
+                return "names"  # As -1 and 1 are.
         return "values" if (numbers % 1 > 0).mean() > _STRAY_SHARE else "numbers"
 
     def class_numbers(self, numbers: np.ndarray) -> np.ndarray:
@@ -141,7 +160,7 @@ class _Labels:
 
     def numbered_names(self) -> tuple[np.ndarray, tuple[str, ...]]:
         if self.stored.ndim == 2:
-            raise JitkitError(f"{self.parts[0].source} has several labels for each image, so they cannot be names.")
+            raise JitkitError(f"{self.parts[0].source} has several labels for each sample, so they cannot be names.")
         names = [name if isinstance(name, str) else f"{name:.15g}" for name in self.stored.tolist()]
         self.refuse(np.array([not name for name in names]), "is missing. Fill it in.")
         classes = self.classes or tuple(sorted(set(names), key=_numbers_in_order))
@@ -173,7 +192,8 @@ class _Labels:
 
 
 def _each(function: Callable[..., object], values: np.ndarray, dtype: type) -> np.ndarray:
-    return np.array([function(value) for value in values.flat], dtype).reshape(values.shape)
+    known = lru_cache(maxsize=1 << 16, typed=True)(function)
+    return np.array([known(value) for value in values.flat], dtype).reshape(values.shape)
 
 
 def _not_one_hot(rows: np.ndarray) -> np.ndarray:

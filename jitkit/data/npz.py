@@ -59,7 +59,7 @@ def _read_array(stream: Any, source: str, stored: int) -> np.ndarray:
             "Save it again as numbers or text, for example with array.astype(str)."
         )
     if dtype.kind not in "buifUS" or not dtype.itemsize or min(shape, default=0) < 0 or len(shape) > 8:
-        raise JitkitError(f"{source} holds {dtype} values of shape {shape}, which are neither pixels nor labels.")
+        raise JitkitError(f"{source} holds {dtype} values of shape {shape}, which are neither numbers nor text.")
     values = read_values(stream, shape[::-1] if fortran_order else shape, dtype, source, stored)
     if dtype.kind == "U" and values.size and values.reshape(-1).view(np.uint32).max() > 0x10FFFF:
         raise JitkitError(f"{source} holds damaged text. Save it again.")

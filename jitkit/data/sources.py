@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,18 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from jitkit.data.arrays import arrays_in, hold_pixels, read_array
+from jitkit.data.columns import joined_columns
+from jitkit.data.detection import kind_of
 from jitkit.data.images import ArrayImages
 from jitkit.data.joined import JoinedImages
 from jitkit.data.loader import Loader
-from jitkit.data.reading import from_arrays, load_data, load_images
+from jitkit.data.named_arrays import columns_of, read_inputs
+from jitkit.data.pixels import are_pixels
+from jitkit.data.reading import existing, is_table, load_data, load_images, named_arrays, table_files
+from jitkit.data.readings import Splits, either_way
 from jitkit.data.settings import DataSettings
-from jitkit.data.split import Data, Split
+from jitkit.data.split import IMAGE, Column, Data, Images, Split, without_labels
 from jitkit_converters.errors import JitkitError
 
 DataLike = Data | Split | str | os.PathLike[str] | Iterable[Any] | Dataset[Any]
@@ -26,7 +33,7 @@ Source = Split | Loader
 
 def sources_of(data: DataLike, batch_size: int, shuffle: bool = False) -> dict[str, Source]:
     """By the name of the split, in the order train, val, test."""
-    if isinstance(data, str | os.PathLike):
+    if isinstance(data, str | os.PathLike) or is_table(data):
         data = load_data(data)
     if data is None:
         raise JitkitError("The data is None: the data set has no such split.")
@@ -36,7 +43,7 @@ def sources_of(data: DataLike, batch_size: int, shuffle: bool = False) -> dict[s
 
 
 def unlabelled(inputs: Any, **options: Any) -> Split:
-    """What `predict` takes: paths, PIL images, arrays, a column or a split. `options` are those of `load_data`."""
+    """What `predict` takes: paths, PIL images, arrays, a table, a column or a split. `options` are `load_data`'s."""
     if isinstance(inputs, Image):
         inputs = _pixels(inputs)[None]
     elif isinstance(inputs, Sequence) and inputs and all(isinstance(item, Image) for item in inputs):
@@ -44,16 +51,63 @@ def unlabelled(inputs: Any, **options: Any) -> Split:
         inputs = JoinedImages(
             [ArrayImages.of(_pixels(each)[None], f"input {n}", settings) for n, each in enumerate(inputs)]
         )
-    elif isinstance(inputs, Tensor | np.ndarray) and _is_one_image(inputs.shape):
-        inputs = inputs[None]
-    listed = isinstance(inputs, Sequence) and any(isinstance(item, Tensor | np.ndarray) for item in inputs)
-    if listed or isinstance(inputs, Tensor | np.ndarray):
-        inputs = from_arrays(inputs, np.zeros(len(inputs), np.int64), **options)
-    elif isinstance(inputs, str | os.PathLike | Sequence):
-        inputs = load_images(inputs, **options)
+    elif is_table(inputs) or (isinstance(inputs, Mapping) and all(np.ndim(each) == 1 for each in inputs.values())):
+        inputs = table_files().read_object(inputs, DataSettings.of(options), labelled=False)["train"]
+    elif isinstance(inputs, str | os.PathLike):
+        inputs = _of_files([inputs], options)
+    elif isinstance(inputs, Sequence) and all(isinstance(item, str | os.PathLike) for item in inputs):
+        inputs = _of_files(inputs, options)
+    elif isinstance(inputs, Tensor | np.ndarray | Sequence | Mapping):
+        inputs = _of_arrays(inputs, DataSettings.of(options))
     if isinstance(inputs, Split):
         return inputs
     return Split("the inputs", inputs, torch.empty(len(inputs), 0), torch.arange(len(inputs)))
+
+
+def _of_arrays(given: Any, settings: DataSettings) -> Split:
+    arrays = named_arrays(given)
+    first, *others = arrays.values()
+    images = first[None] if _is_one_image(first.shape) else first
+    return either_way(
+        settings,
+        lambda: not others and are_pixels(images),
+        lambda settings: _alone("the array", {IMAGE: ArrayImages.of(images, "the array", settings)}),
+        lambda settings: _alone("the array", columns_of(arrays, "the array")),
+    )["train"]
+
+
+def _of_files(paths: Sequence[str | os.PathLike[str]], options: dict[str, Any]) -> Split | Images:
+    settings, files, read = DataSettings.of(options), list(map(existing, paths)), cache(read_array)
+    if any(file.is_dir() or kind_of(file) == "picture" for file in files):
+        return load_images(paths, **options)
+    if len(kinds := {kind_of(file) == "table" for file in files}) != 1:
+        return load_images(paths, **options)
+    are_tables = kinds.pop()
+
+    def pixels() -> bool | None:
+        if are_tables:
+            return table_files().holds_pixels(files[0], settings) or False
+        found = arrays_in(files[0], kind_of(files[0]))
+        return hold_pixels(found, read, settings.dataset) or (not found[1:] and are_pixels(read(found[0])[None]))
+
+    def as_stored(settings: DataSettings) -> Splits:
+        if are_tables:
+            frames = [table_files().read_frame(file, settings) for file in files]
+            return {"train": table_files().unlabelled_rows(frames, settings)}
+        each = [read_inputs(arrays_in(file, kind_of(file)), file, settings, read) for file in files]
+        if not each[1:]:
+            return _alone(str(files[0]), each[0])
+        alike = each if len(each[0]) > 1 else [dict(zip(each[0], own.values(), strict=False)) for own in each]
+        return _alone("the inputs", joined_columns(alike))
+
+    def as_images(settings: DataSettings) -> Splits:
+        return _alone("the inputs", {IMAGE: load_images(files, **vars(settings))})
+
+    return either_way(settings, pixels, as_images, as_stored)["train"]
+
+
+def _alone(source: str, columns: Mapping[str, Column]) -> Splits:
+    return {"train": without_labels(source, columns)}
 
 
 def _pixels(image: Image) -> np.ndarray:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from jitkit.data.settings import RECORDED, DataSettings
+from jitkit_converters.errors import JitkitError
 
+_MANY_LABELS = 20
 IMAGE = "image"
 """The name of the column of images."""
 ImageShape = tuple[int, int, int]
@@ -97,6 +99,20 @@ class _UserImages(Images):
         return self.images.name(row)
 
 
+@dataclass(frozen=True)
+class Header:
+    """What is known of the columns of a table."""
+
+    named: bool
+    """If not, they are called by their numbers, from 1."""
+    labels: tuple[str, ...] = ()
+    """Those that held the labels."""
+    doubt: str | None = None
+    """A sentence, if that is a guess."""
+    order: tuple[str, ...] = ()
+    """All of them, as they are stored."""
+
+
 @dataclass(frozen=True, eq=False, init=False)
 class Split:
     """Samples with their labels.
@@ -112,6 +128,10 @@ class Split:
     rows: Tensor
     classes: tuple[str, ...] | None
     """The name of each class number, where the data has names."""
+    header: Header | None
+    """For the columns of a table; and for images that are not plainly so, with the reason why they are no table."""
+    reread: Callable[..., Split] | None
+    """All rows of the same arrays or table, with these changes to their `DataSettings`."""
 
     def __init__(
         self,
@@ -121,18 +141,46 @@ class Split:
         rows: Tensor | None = None,
         classes: tuple[str, ...] | None = None,
         columns: Mapping[str, Column] | None = None,
+        header: Header | None = None,
+        reread: Callable[..., Split] | None = None,
     ) -> None:
         if images is not None:
             columns = {**(columns or {}), IMAGE: images if isinstance(images, Images) else _UserImages(images)}
         if not columns or labels is None or rows is None:
             raise TypeError("A Split needs images or columns, labels and rows.")
         vars(self).update(source=source, columns=columns, labels=labels, rows=rows, classes=classes)
+        vars(self).update(header=header, reread=reread)
+
+    @property
+    def holds_images(self) -> bool:
+        return isinstance(self.columns.get(IMAGE), Images)
 
     @property
     def images(self) -> Images:
-        if IMAGE not in self.columns:
+        """Arrays and tables that are not plainly pixels are read as images when these are first asked for."""
+        if not (split := self.as_images()).holds_images:
             raise AttributeError(f"{self.source} holds no images. Its samples are in `columns`.")
-        return cast(Images, self.columns[IMAGE])
+        return cast(Images, split.columns[IMAGE])
+
+    def as_images(self) -> Split:
+        return self if self.holds_images else self.read_with(read_as="image")
+
+    def as_stored(self) -> Split:
+        """With the stored arrays or the table's own columns, where those were taken for images."""
+        return self.read_with(read_as="array") if self.holds_images else self
+
+    def read_with(self, **changes: Any) -> Split:
+        """The same samples, as other settings give them. Labels that were replaced since stay."""
+        if self.reread is None or (own := self.reread()).columns is not self.columns:
+            return self
+        other = self.reread(**changes)
+        as_read = self.labels is own.labels or torch.equal(self.labels, own.labels[self.rows])
+        if as_read and torch.equal(self.rows, own.rows):
+            return other
+        if len(own) != len(other):
+            raise JitkitError(f"{self.source} has other rows when it is read so. Give load_data the input_kind.")
+        part = other.subset(self.rows)
+        return part if as_read else replace(part, labels=self.labels, classes=self.classes)
 
     def locate(self, position: int) -> str:
         """Where a user finds the sample at this position of the split."""
@@ -144,6 +192,13 @@ class Split:
     def subset(self, indices: Tensor | slice) -> Split:
         return replace(self, labels=self.labels[indices], rows=self.rows[indices])
 
+    def counts_things(self) -> bool:
+        """Whether labels that are whole numbers are too many and too scattered for classes, as prices are."""
+        if self.classes or self.holds_images or self.labels.dim() > 1 or self.labels.is_floating_point():
+            return False
+        distinct = len(self.labels.unique())
+        return distinct > _MANY_LABELS and (int(self.labels.max()) > 1.2 * distinct or 2 * distinct > len(self))
+
     def hold_out(self, fraction: float, seed: int, stratified: bool = False) -> tuple[Split, Split]:
         """The rest, and a random `fraction` of the samples; each gets at least one.
 
@@ -151,12 +206,17 @@ class Split:
         """
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
         count = min(max(round(len(self) * fraction), 1), len(self) - 1)
-        if stratified and self.labels.dim() == 1 and not self.labels.is_floating_point():
+        if stratified and self.labels.dim() == 1 and not self.labels.is_floating_point() and not self.counts_things():
             _, labels, totals = self.labels[order].unique(return_inverse=True, return_counts=True)
             ranks = labels.argsort(stable=True).argsort() - (totals.cumsum(0) - totals)[labels]
             shares = ((ranks + 0.5) / totals[labels]).masked_fill(ranks == totals[labels] - 1, 2)
             order, count = order[shares.argsort(stable=True)], min(count, max(len(self) - len(totals), 1))
         return self.subset(order[count:].sort().values), self.subset(order[:count].sort().values)
+
+
+def without_labels(source: str, columns: Mapping[str, Column]) -> Split:
+    count = len(next(iter(columns.values())))
+    return Split(source, None, torch.empty(count, 0), torch.arange(count), columns=columns)
 
 
 @dataclass(frozen=True)

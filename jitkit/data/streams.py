@@ -17,7 +17,7 @@ import numpy as np
 
 from jitkit_converters.errors import JitkitError
 
-READABLE = "jitkit reads IDX, .npz, .npy and CSV files, and folders of images by class."
+READABLE = "jitkit reads IDX, .npz, .npy, CSV, JSON Lines and Parquet files, and folders of images by class."
 MAX_ARRAY_BYTES = 64 << 30
 MAX_EXPANSION = 200
 ALWAYS_ALLOWED_BYTES = 256 << 20

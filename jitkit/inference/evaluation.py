@@ -16,7 +16,7 @@ from jitkit.core.progress import Progress
 from jitkit.core.results import Evaluation
 from jitkit.core.sections import Figure, Section
 from jitkit.core.state import metadata_of
-from jitkit.data.reading import load_data
+from jitkit.data.reading import is_table, load_data
 from jitkit.data.settings import DataSettings, recorded_reading
 from jitkit.data.sources import DataLike, Source, sources_of
 from jitkit.data.split import Split
@@ -70,10 +70,10 @@ def evaluate(
     reading = DataSettings.taken_from(options)
     asked, progress = Options(**options, output_index=output_index, loss=loss, top_k=top_k), progress or Progress()
     opened = open_runtime(model, runtime, device, progress)
-    if isinstance(data, str | os.PathLike):
+    if isinstance(data, str | os.PathLike) or is_table(data):
         data = load_data(data, **reading, recorded=recorded_reading(metadata_of(opened.model)))
-    elif reading:
-        raise JitkitError(f"{next(iter(reading))} is for data that is given as a path. Pass it to load_data instead.")
+    elif unused := [name for name in reading if name != "read_as"]:
+        raise JitkitError(f"{unused[0]} is for data that is given as a path. Pass it to load_data instead.")
     measured = measure_data(opened, data, asked, batch_size, progress)
     progress.guessed(measured.binding.preprocessor.guesses())
     return measured.result

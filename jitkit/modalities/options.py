@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
@@ -11,7 +12,9 @@ from jitkit_converters.errors import JitkitError
 
 Channels = float | Sequence[float] | None
 ShapeLike = str | Sequence[int] | Sequence[str | Sequence[int | str | None]] | None
+Columns = str | int | Sequence[str | int] | None
 Loss = str | Callable[[Any, Any], Any]
+_NUMBER = re.compile(r"[+-]?(\d{1,30}\.?\d*|\.\d+)(e-\d+|e\+?\d)?")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,12 @@ class PreprocessOptions:
     tokenizer: Any = None
     """A file, a folder, or an object of the tokenizers or the transformers library."""
     max_length: int | None = None
+    feature_columns: Columns = None
+    """Those of a table that go to the model, in its order."""
+    ignore_columns: Columns = None
+    id_column: Columns = None
+    fill_missing: str | float | None = None
+    """ "median", "mean", a number, or "keep" for a model that takes NaN."""
 
     def __post_init__(self) -> None:
         for name, allowed in (("resize", RULES), ("channel_order", CHANNEL_ORDERS)):
@@ -39,6 +48,15 @@ class PreprocessOptions:
                 raise JitkitError(f"{name} is {getattr(self, name)!r}. Choose from auto, {', '.join(allowed)}.")
         if self.max_length is not None and self.max_length < 1:
             raise JitkitError("max_length must be at least 1.")
+        if self.fill_missing not in (None, "median", "mean", "keep") and not _NUMBER.fullmatch(str(self.fill_missing)):
+            raise JitkitError(f"--fill-missing is {self.fill_missing!r}. Give median, mean, a number, or keep.")
+
+    @property
+    def image_flag(self) -> str | None:
+        """One that was given, and that only images have."""
+        names = [name for name in ("normalize", "resize", "channel_order") if getattr(self, name) != "auto"]
+        names += [name for name in ("mean", "std") if getattr(self, name) is not None]
+        return f"--{names[0].replace('_', '-')}" if names else None
 
     def resuming(self, identity: Mapping[str, Any]) -> Self:
         """Held to the choices of a checkpoint from before `--resize`, when they were made by other rules."""

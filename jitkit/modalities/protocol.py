@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -79,6 +79,14 @@ class Preprocessor(ABC):
         """What shapes an input, by its flag. Reports show these, and a resumed run must share them."""
         return {}
 
+    def check(self, split: Split) -> None:
+        """Refuse, before any work, the samples that could not be fed."""
+        return
+
+    def identifiers(self, split: Split) -> Mapping[str, Sequence[str]]:
+        """The columns that name the samples, which `predict` repeats."""
+        return {}
+
     def guesses(self) -> list[str]:
         """A sentence on each thing that stayed a guess, with the flag that settles it."""
         return []
@@ -125,6 +133,6 @@ class Preprocessor(ABC):
     def augmented(self, names: Sequence[str]) -> Self:
         if names:
             raise JitkitError(
-                "augment works on images from jitkit.load_data. With a DataLoader, augment in the loader."
+                "augment works on images from jitkit.load_data alone. With a DataLoader, augment in the loader."
             )
         return self

@@ -18,6 +18,7 @@ from jitkit.data.loader import Loader
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
 from jitkit.modalities.batches.targets import for_loss
+from jitkit.modalities.choosing import are_images, as_taken
 from jitkit.modalities.configuration import class_lists
 from jitkit.modalities.kinds import INPUT_KINDS
 from jitkit.modalities.options import Options, PreprocessOptions
@@ -29,6 +30,7 @@ from jitkit.tasks.protocol import Context, Task
 from jitkit_converters.errors import JitkitError, listed
 
 T = TypeVar("T")
+_BY_THE_DATA = ("image", "table", "array")
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,9 @@ def bind(
     if labelled and isinstance(sources[0], Loader):
         loaders, losses = zip(*(for_loss(each, model, options.loss) for each in sources), strict=True)  # type: ignore[arg-type]
         sources, options, reference = loaders, replace(options, loss=losses[0]), None
-    preprocessor, saved = infer_preprocessor(model, sources[0], options, progress), metadata_of(model)
+    given = [*sources, *([reference] if reference else [])]
+    preprocessor, sources = preprocessor_for(model, given, options, progress, has_reference=bool(reference))
+    saved, trying = metadata_of(model), sources.pop() if reference else sources[0]
     probe, known = preprocessor.probe(sources[0], device_of(model)), sources if labelled else ()
     if options.config and not (saved.classes or saved.loss or saved.normalization):
         saved = replace(saved, classes=_stated_classes(model, probe, () if new_head else known, options, progress))
@@ -74,7 +78,7 @@ def bind(
         saved = replace(saved, classes=None, loss=None, task=None, task_settings=None)
     context = Context(model, preprocessor, probe, known, options, saved, progress, new_head)
     # The old head still helps to choose how to feed the model, so that is settled first.
-    task, trying = _infer_task(context), reference or sources[0]
+    task = _infer_task(context)
     preprocessor = task.fed(context).calibrated(
         model, trying, lambda: task.judge(model, trying) if known else None, progress
     )
@@ -90,12 +94,38 @@ def infer_preprocessor(
     model: nn.Module, source: Source, options: PreprocessOptions, progress: Progress
 ) -> Preprocessor:
     """The first half of `bind`, for those who need no task."""
-    saved = metadata_of(model)
-    asked = (
-        None if isinstance(source, Loader) else saved.input_kind if options.input_kind == "auto" else options.input_kind
-    )
-    kind = _chosen("input kind", INPUT_KINDS, asked, model, source, options)
-    return kind.infer(model, source, options, saved, progress)
+    return preprocessor_for(model, [source], options, progress)[0]
+
+
+def preprocessor_for(
+    model: nn.Module,
+    sources: Sequence[Source],
+    options: PreprocessOptions,
+    progress: Progress,
+    has_reference: bool = False,
+) -> tuple[Preprocessor, list[Source]]:
+    """And the sources, read as it takes them. The last may be only a reference, whose samples need not be sound."""
+    saved, first = metadata_of(model), sources[0]
+    if not isinstance(first, Split):
+        kind = _chosen("input kind", INPUT_KINDS, None, model, first, options)
+        return kind.infer(model, first, options, saved, progress), list(sources)
+    images, reason = are_images(model, first, options, saved)
+    splits = [as_taken(model, each, images, saved) for each in sources if isinstance(each, Split)]
+    # Rows that a table model knows may come as an array, and the reverse.
+    recorded = None if saved.input_kind in _BY_THE_DATA else saved.input_kind
+    asked = options.input_kind if options.input_kind != "auto" else recorded or ("image" if images else None)
+    kinds = {name: kind for name, kind in INPUT_KINDS.items() if asked or name != "image"}
+    kind = _chosen("input kind", kinds, asked, model, splits[0], options)
+    name = next(name for name, each in kinds.items() if each is kind)
+    if name in _BY_THE_DATA and not kind.claims(model, splits[0], options):
+        raise JitkitError(f"{first.source} holds no {name}s. Check --input-kind, and that this is the model's data.")
+    if first.reread is not None and options.input_kind == "auto":
+        progress.chose("input kind", name, f"{reason}; see --input-kind")
+    # A table's columns have the order of its training split, whichever split is measured.
+    preprocessor = kind.infer(model, splits[-1 if has_reference and name == "table" else 0], options, saved, progress)
+    for split in splits[: len(splits) - has_reference]:
+        preprocessor.check(split)
+    return preprocessor, list(splits)
 
 
 def _stated_classes(

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from jitkit.adapt.head import NewHead
+from jitkit.data.labels import number_in
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
 from jitkit_converters.errors import JitkitError, listed
@@ -18,6 +20,14 @@ def class_count(splits: Sequence[Split]) -> int:
     if splits[0].labels.dim() > 1:
         return splits[0].labels.shape[1]
     return max(len(split.classes) if split.classes else int(split.labels.max()) + 1 for split in splits)
+
+
+def numbers_of(split: Split) -> Tensor | None:
+    """Class labels as the numbers that they spell, if they all do."""
+    if not split.classes:
+        return split.labels
+    numbers = [number_in(name) for name in split.classes]
+    return None if None in numbers else torch.tensor(numbers)[split.labels]
 
 
 def joined_classes(source: Source, asked: NewHead, width: int, needed: int, model_name: str) -> tuple[str, ...]:

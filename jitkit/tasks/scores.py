@@ -17,7 +17,7 @@ from jitkit.data.split import Split
 from jitkit.modalities.protocol import Inputs
 from jitkit.probing.outputs import OutputSpec, find_output
 from jitkit.tasks.attaching import attach_head, is_backbone
-from jitkit.tasks.classes import Classes, check_labels, class_count, renumbered
+from jitkit.tasks.classes import Classes, check_labels, class_count, numbers_of, renumbered
 from jitkit.tasks.objectives import Objective, are_distributions, choose_objective, class_weights
 from jitkit.tasks.protocol import Context, Task
 from jitkit_converters.errors import JitkitError
@@ -140,17 +140,36 @@ def objective_of(context: Context, usual: str = "auto") -> Objective:
         guess = "bce" if output.num_classes == 1 or "sigmoid" in output.kind else "cross-entropy"
         return Objective(saved or guess if usual == "auto" else usual)
     first = context.sources[0]
-    if loss == "auto" and saved in ("bce", "mse"):
+    if loss == "auto" and _are_quantities(context):
+        loss = "mse"
+    elif loss == "auto" and saved in ("bce", "mse"):
         loss = saved if isinstance(first, Split) else loss
     elif loss == "auto" and isinstance(first, Loader) and "sigmoid" not in output.kind:
         loss = "cross-entropy" if are_distributions(first.labels, output) else loss
     return choose_objective(loss, first.labels, output)
 
 
+def _are_quantities(context: Context) -> bool:
+    """Whole numbers in a table or beside arrays are values to predict, if the model or their spread says so."""
+    first, output = context.sources[0], context.output
+    if not isinstance(first, Split) or first.holds_images or first.labels.is_floating_point() or first.labels.dim() > 1:
+        return False
+    if context.options.task == "classification" or numbers_of(first) is None or context.saved.loss == "bce":
+        return False
+    if context.new_head is not None:
+        return first.counts_things()
+    several = (
+        len(first.classes or ()) > 2 or len(first.labels.unique()) > 2 or (not first.classes and first.labels.max() > 2)
+    )
+    return output.num_classes == 1 and "sigmoid" not in output.kind and bool(several)
+
+
 def has_class_labels(context: Context) -> bool:
     """Whether the targets are class numbers, one for each row of several scores."""
     labels, output = context.sources[0].labels if context.sources else None, context.output
     if not isinstance(labels, Tensor) or labels.is_floating_point() or output.num_classes == 1:
+        return False
+    if context.options.loss == "auto" and _are_quantities(context):
         return False
     return sum(size > 1 for size in labels.shape[1:]) <= output.rank - 2
 

@@ -220,7 +220,7 @@ BROKEN = {
 @pytest.mark.parametrize(("files", "message"), BROKEN.values(), ids=BROKEN)
 def test_broken_arrays_are_explained(tmp_path, files, message):
     with pytest.raises(JitkitError, match=message):
-        load_data(write_files(tmp_path, files))
+        _ = load_data(write_files(tmp_path, files)).train.images
 
 
 @pytest.mark.parametrize("name", ["train-images-idx3-ubyte.gz", "d.npz"])

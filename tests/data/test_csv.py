@@ -219,14 +219,14 @@ BROKEN = {
 @pytest.mark.parametrize(("content", "message"), BROKEN.values(), ids=BROKEN)
 def test_broken_tables_name_the_file_and_line(read, content, message):
     with pytest.raises(JitkitError, match=f"d.csv.*{message}"):
-        read(content)
+        _ = read(content).train.images
 
 
 def test_tables_of_headers_or_row_numbers_alone_are_refused(read):
     with pytest.raises(JitkitError, match="no rows of pixels"):
-        read([list(map(str, range(17)))] * 2)
+        read([list(map(str, range(17)))] * 2, input_kind="image")
     with pytest.raises(JitkitError, match="no columns of pixels"):
-        read([["id"], ["1"], ["2"]], label_column="first")
+        read([["id"], ["1"], ["2"]], label_column="first", input_kind="image")
 
 
 def test_columns_named_by_colour_are_all_pixels(read):

@@ -15,8 +15,8 @@ from pyarrow import compute
 from jitkit.data.labels import number_in, text_of
 from jitkit.data.naming import names_a_label
 from jitkit.data.settings import DataSettings
-from jitkit.data.tables.decoding import lines_of
-from jitkit.data.tables.records import Record, cells_of, records_of
+from jitkit.data.tables.records import Record, cells_of, records_of, rows_of
+from jitkit.data.tables.typed import csv_lines
 from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
@@ -42,9 +42,9 @@ class CsvTable:
     def __init__(self, path: Path, settings: DataSettings, noun: str = "value") -> None:
         """`noun` is what messages call a number in the table."""
         self.path, self._noun = path, noun
-        self._delimiter, records = records_of(lines_of(path, settings.encoding), path)
+        self._delimiter, records = records_of(csv_lines(path, settings.encoding), path)
         head = list(itertools.islice(records, _HEAD_RECORDS))
-        rows = self._rows(head)
+        rows = rows_of(head, self._delimiter)
         self._notes: list[int] = []
         width = _usual_width(rows)
         while rows and _is_note(rows[0], width):
@@ -61,7 +61,9 @@ class CsvTable:
         self.width = _usual_width(rows)
         rows = [row for row in rows if len(row) == self.width][:_SAMPLE_ROWS]
         self.sample = [list(cells) for cells in zip(*rows, strict=True)]
-        self.names = self._names(names, self._header.line) if self._header else [""] * self.width
+        self.names = [""] * self.width
+        if self._header:
+            self.names = named_columns(names, self.sample, f"{path}, line {self._header.line}")
         self.text_columns = [column for column, cells in enumerate(self.sample) if _is_text(cells)]
 
     def looks_unique(self, column: int) -> bool:
@@ -74,7 +76,7 @@ class CsvTable:
         """
         dtype: type = np.uint8
         buffer, width, lines, strings = bytearray(), 0, [], []
-        for block in self._blocks():
+        for block in blocks_of(self._body(), self.width):
             columns = cells_of(block, self._delimiter)
             numbers = self._numbers([columns[column] for column in numeric], numeric, block, width)
             if dtype is np.uint8 and not np.array_equal(numbers, numbers.clip(0, 255).round()):
@@ -91,11 +93,6 @@ class CsvTable:
             )
         return np.concatenate(lines), np.frombuffer(buffer, dtype).reshape(-1, width), np.concatenate(strings)
 
-    def _rows(self, records: Sequence[Record]) -> list[list[str]]:
-        columns = (column.to_pylist() for column in cells_of(records, self._delimiter)) if records else ()
-        rows = zip(records, zip(*columns, strict=True), strict=True)
-        return [[cell.strip() for cell in cells[: record.width]] for record, cells in rows]
-
     def _empty(self) -> JitkitError:
         return JitkitError(f"{self.path} is empty: it has no rows of {self._noun}s. Fill it or remove it.")
 
@@ -104,41 +101,7 @@ class CsvTable:
         words = [cell for cell in rows[0] if cell and number_in(cell) is None]
         if len(words) > len(numbers) and not any(map(is_packed, words)):
             return True
-        # pandas and spreadsheets number the columns that have no names.
-        if len(numbers) < 2 or numbers[0] not in (0, 1) or (np.diff(numbers) != 1).any():
-            return False
-        if words:
-            pairs = zip(rows[0], rows[1] if rows[1:] else [], strict=False)
-            return any(cell in words and (names_a_label(cell) or number_in(below) is not None) for cell, below in pairs)
-        if len(numbers) < _SURELY_NUMBERED and numbers[0] == 0:
-            raise JitkitError(
-                f"{self.path}, line {record.line} counts up from 0, so it could be a sample or the numbers of the "
-                "columns. Pass --header or --no-header."
-            )
-        return len(numbers) >= _SURELY_NUMBERED
-
-    def _names(self, header: list[str], line: int) -> list[str]:
-        names = [text_of(cell) for cell in header]
-        names[0] = names[0].lstrip("# ")  # As numpy.savetxt writes a header.
-        if len(names) == self.width - 1 and self.looks_unique(0):  # As R writes row names.
-            names.insert(0, "")
-        if len(names) != self.width:
-            raise JitkitError(
-                f"{self.path}, line {line} names {len(names)} columns, but the rows have {self.width} values. "
-                "Make them agree. Decimal commas need quotes, or semicolons between the values."
-            )
-        return names
-
-    def _blocks(self) -> Iterator[list[Record]]:
-        """Arrow spends time on each column of each block, so a wide table gets large blocks."""
-        block, size, most = [], 0, max(_BLOCK_CELLS // self.width, 500)
-        for record in self._body():
-            block.append(record)
-            if (size := size + len(record.text)) > _BLOCK_CHARACTERS or len(block) == most:
-                yield block
-                block, size = [], 0
-        if block:
-            yield block
+        return counts_up(rows, f"{self.path}, line {record.line}")
 
     def _body(self) -> Iterator[Record]:
         header, footnote = self._header and self._header.text.replace('"', ""), None
@@ -147,7 +110,7 @@ class CsvTable:
                 self._notes.append(record.line)
             elif record.width == self.width and not footnote:
                 yield record
-            elif _is_note(row := self._rows([record])[0], self.width):
+            elif _is_note(row := rows_of([record], self._delimiter)[0], self.width):
                 self._notes.append(record.line)
                 footnote = footnote or (None if row[0].startswith("#") else record)
             else:
@@ -180,6 +143,49 @@ class CsvTable:
                 f"the {self._noun} {cell!r:.60} is not a number. Correct or remove that row."
             ) from error
         return values.reshape(shape, order="C" if packed else "F")
+
+
+def counts_up(rows: Sequence[list[str]], where: str) -> bool:
+    """Whether the first row numbers the columns, as pandas and spreadsheets do with those that have no names."""
+    numbers = [number for cell in rows[0] if (number := number_in(cell)) is not None]
+    words = [cell for cell in rows[0] if cell and number_in(cell) is None]
+    if len(numbers) < 2 or numbers[0] not in (0, 1) or (np.diff(numbers) != 1).any():
+        return False
+    if words:
+        pairs = zip(rows[0], rows[1] if rows[1:] else [], strict=False)
+        return any(cell in words and (names_a_label(cell) or number_in(below) is not None) for cell, below in pairs)
+    if len(numbers) < _SURELY_NUMBERED and numbers[0] == 0:
+        raise JitkitError(
+            f"{where} counts up from 0, so it could be a sample or the numbers of the columns. "
+            "Pass --header or --no-header."
+        )
+    return len(numbers) >= _SURELY_NUMBERED
+
+
+def named_columns(header: list[str], sample: Sequence[list[str]], where: str) -> list[str]:
+    """A name, or an empty one, for each column of the `sample`."""
+    names = [text_of(cell) for cell in header]
+    names[0] = names[0].lstrip("# ")  # As numpy.savetxt writes a header.
+    if len(names) == len(sample) - 1 and len(set(sample[0])) == len(sample[0]):  # As R writes row names.
+        names.insert(0, "")
+    if len(names) != len(sample):
+        raise JitkitError(
+            f"{where} names {len(names)} columns, but the rows have {len(sample)} values. "
+            "Make them agree. Decimal commas need quotes, or semicolons between the values."
+        )
+    return names
+
+
+def blocks_of(records: Iterator[Record], width: int) -> Iterator[list[Record]]:
+    """Arrow spends time on each column of each block, so a wide table gets large blocks."""
+    block, size, most = [], 0, max(_BLOCK_CELLS // width, 500)
+    for record in records:
+        block.append(record)
+        if (size := size + len(record.text)) > _BLOCK_CHARACTERS or len(block) == most:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
 
 
 def is_packed(cell: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from jitkit_converters.errors import JitkitError
 MAX_COLUMNS = 2_000_000
 _MAX_LINES_IN_A_CELL = 1000
 DELIMITERS = "\t;,| "
+_NO_DELIMITER = "\x1f"
 _WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
 _SNIFFED_LINES = 50
 _SNIFFED_CHARACTERS = 2000
@@ -27,10 +29,36 @@ class Record(NamedTuple):
     text: str
     """Without the empty cells at its end, which spreadsheets add."""
     width: int
+    cells: int
+    """With those empty cells."""
 
 
 def records_of(lines: Iterator[str], path: Path, delimiters: str = DELIMITERS) -> tuple[str, Iterator[Record]]:
     """The delimiter, which is the one that sets most numbers apart, and the records that hold anything."""
+    head = _head(lines)
+    delimiter = max(delimiters, key=lambda delimiter: sum(_count_numbers(line, delimiter) for line in head))
+    return delimiter, _records(enumerate(itertools.chain(head, lines), 1), delimiter, path)
+
+
+def mixed_records_of(lines: Iterator[str], path: Path) -> tuple[str, Iterator[Record]]:
+    """For a table that may hold no number. Its delimiter is the one that gives most rows the same width."""
+    head = _head(lines)
+    unquoted = [line for line in re.sub('"[^"]*"', "_", "".join(head)).split("\n") if line.strip(DELIMITERS)]
+
+    def evenness(delimiter: str) -> int:
+        counts = Counter(line.count(delimiter) for line in unquoted if delimiter in line)
+        return max(counts.values()) if counts.total() > 0.6 * len(unquoted) else 0
+
+    delimiter = max("\t;|,", key=evenness)
+    if not evenness(delimiter):
+        cells = [cell for line in unquoted for cell in line.split()]
+        spaced = len(cells) > 1.5 * len(unquoted) and 2 * sum(number_in(cell) is None for cell in cells) <= len(cells)
+        few = [each for each in "\t;|," if unquoted[1:] and all(each in line for line in unquoted[-2:])]
+        delimiter = " " if spaced else few[0] if few and len(unquoted) < 8 else _NO_DELIMITER
+    return delimiter, _records(enumerate(itertools.chain(head, lines), 1), delimiter, path, prose=True)
+
+
+def _head(lines: Iterator[str]) -> list[str]:
     head, filled = [], 0
     for line in lines:
         head.append(line)
@@ -38,13 +66,18 @@ def records_of(lines: Iterator[str], path: Path, delimiters: str = DELIMITERS) -
             break
     if head and re.fullmatch(r'"?sep=."?\s*', head[0], re.IGNORECASE):  # Excel's hint.
         head[0] = ""
-    delimiter = max(delimiters, key=lambda delimiter: sum(_count_numbers(line, delimiter) for line in head))
-    return delimiter, _records(enumerate(itertools.chain(head, lines), 1), delimiter, path)
+    return head
 
 
-def cells_of(records: Sequence[Record], delimiter: str) -> list[pa.Array]:
-    """A column of strings for each cell of the widest record."""
-    names = [str(column) for column in range(max(record.width for record in records))]
+def rows_of(records: Sequence[Record], delimiter: str) -> list[list[str]]:
+    columns = (column.to_pylist() for column in cells_of(records, delimiter)) if records else ()
+    rows = zip(records, zip(*columns, strict=True), strict=True)
+    return [[cell.strip() for cell in cells[: record.width]] for record, cells in rows]
+
+
+def cells_of(records: Sequence[Record], delimiter: str, width: int = 0) -> list[pa.Array]:
+    """A column of strings for each cell of the widest record, or `width` of them."""
+    names = [str(column) for column in range(width or max(record.width for record in records))]
     text = "".join(f"{record.text}{delimiter * (len(names) - record.width)}\n" for record in records).encode()
     table = csv.read_csv(
         pa.BufferReader(text),
@@ -62,21 +95,31 @@ def _count_numbers(line: str, delimiter: str) -> int:
     return sum(number_in(cell.strip().strip('"')) is not None for cell in cells) + (len(cells) > 1)
 
 
-def _records(lines: Iterator[tuple[int, str]], delimiter: str, path: Path) -> Iterator[Record]:
-    """Arrow takes neither rows of several widths nor spaces before a quote, so both are evened out for it."""
+def _records(lines: Iterator[tuple[int, str]], delimiter: str, path: Path, prose: bool = False) -> Iterator[Record]:
+    """Arrow takes neither rows of several widths nor spaces before a quote, so both are evened out for it.
+
+    With `prose`, a cell of several lines may hold any number of delimiters, if it ends where a cell can end.
+    """
     opening = re.compile(f'"(?<![^{delimiter}]")')
     quoted = re.compile(f'({opening.pattern}[^"]*+(?:""[^"]*+)*+")')
     indent = re.compile(f'(?<![^{delimiter}]) ++("[^"]*+(?:""[^"]*+)*+"?)?|{quoted.pattern}')
     blank = delimiter + _WHITESPACE
     for number, text in lines:
+        if '"' not in text and delimiter != " " and (cells := text.count(delimiter) + 1) <= MAX_COLUMNS:
+            if filled := text.rstrip(blank):
+                yield Record(number, filled, cells - text.count(delimiter, len(filled)), cells)
+            continue
+        closed = True
         for taken in itertools.count():
             if ' "' in text or (delimiter == " " and "  " in f" {text}"):
                 text = indent.sub(lambda match: match[1] or match[2] or "", text)
             unquoted = quoted.sub("_", text) if '"' in text else text
             if '"' not in unquoted or not opening.search(unquoted):
                 break
-            text += next(lines, (0, '"'))[1] if taken < _MAX_LINES_IN_A_CELL else f'{delimiter * 3}"'
-        if taken and any(cell.count(delimiter) > 2 and "\n" in cell for cell in quoted.findall(text)):
+            more = next(lines, (0, '"')) if taken < _MAX_LINES_IN_A_CELL else (0, f'{delimiter * 3}"')
+            text, closed = text + more[1], bool(more[0])
+        long_cells = [cell for cell in quoted.finditer(text) if "\n" in cell[0]] if taken else []
+        if (not closed and prose) or any(_takes_in_rows(cell, delimiter, prose) for cell in long_cells):
             raise JitkitError(f"{path}, line {number} takes in the rows after it. Look for an unclosed quote.")
         end = len(text.rstrip(blank))
         if text.endswith('""', 0, end):
@@ -84,4 +127,9 @@ def _records(lines: Iterator[tuple[int, str]], delimiter: str, path: Path) -> It
         if (width := unquoted.count(delimiter) - text.count(delimiter, end) + 1) > MAX_COLUMNS:
             raise JitkitError(f"{path}, line {number} has over {MAX_COLUMNS:,} values. Use .npz.")
         if end:
-            yield Record(number, text[:end], width)
+            yield Record(number, text[:end], width, unquoted.count(delimiter) + 1)
+
+
+def _takes_in_rows(cell: re.Match[str], delimiter: str, prose: bool) -> bool:
+    after = cell.string[cell.end() :].lstrip(" ")[:1]
+    return after not in ("", "\n", delimiter) if prose else cell[0].count(delimiter) > 2

@@ -1,0 +1,1 @@
+"""Arrays, which reach a model as they are stored."""

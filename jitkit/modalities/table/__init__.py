@@ -1,0 +1,1 @@
+"""Tables, whose columns are a model's features."""
