@@ -17,6 +17,7 @@ from torch import Tensor
 from jitkit.data import folders
 from jitkit.data.arrays import arrays_in, read_arrays, read_unlabelled
 from jitkit.data.detection import ARRAY_KINDS, Kind, kind_of
+from jitkit.data.image_pairs import read_image_pairs
 from jitkit.data.images import ArrayImages
 from jitkit.data.joined import JoinedImages
 from jitkit.data.labelled_files import label_tables, read_labelled_files
@@ -201,6 +202,8 @@ def _read_folder(root: Path, settings: DataSettings) -> dict[str, Split]:
     ]
     if settings.labels is not None and not pictures:
         raise JitkitError(f"--labels goes with one file of images, or a folder of image files, and {root} is neither.")
+    if pairs := read_image_pairs(root, tree, settings):
+        return pairs
     if listing := label_tables(root, tree, settings):
         return read_labelled_files(root, tree, listing, settings)
     arrays = _arrays_of(files) if picture_folders < 2 or pictures <= _FEW_IMAGES else []

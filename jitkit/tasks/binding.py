@@ -23,7 +23,7 @@ from jitkit.modalities.configuration import class_lists
 from jitkit.modalities.kinds import INPUT_KINDS
 from jitkit.modalities.options import Options, PreprocessOptions
 from jitkit.modalities.protocol import Inputs, Preprocessor
-from jitkit.probing.outputs import find_output
+from jitkit.probing.maps import find_scores
 from jitkit.tasks.batches import Batches, LoaderBatches, Shard, SplitBatches
 from jitkit.tasks.kinds import TASKS
 from jitkit.tasks.protocol import Context, Task
@@ -76,7 +76,8 @@ def bind(
     if new_head is not None:
         new_head = replace(new_head, old_classes=saved.classes)
         saved = replace(saved, classes=None, loss=None, task=None, task_settings=None)
-    context = Context(model, preprocessor, probe, known, options, saved, progress, new_head)
+    trying = reference or sources[0]
+    context = Context(model, preprocessor, probe, known, options, saved, progress, new_head, trying)
     # The old head still helps to choose how to feed the model, so that is settled first.
     task = _infer_task(context)
     preprocessor = task.fed(context).calibrated(
@@ -137,7 +138,7 @@ def _stated_classes(
     for origin, stated in class_lists(model):
         try:
             asked = metadata_of(model).output if options.output_index is None else options.output_index
-            count = find_output(model, probe, asked, len(stated)).num_classes
+            count = find_scores(model, probe, asked, len(stated)).num_classes
         except (JitkitError, RuntimeError, TypeError, ValueError, IndexError):
             return None  # The task says what is wrong.
         if len(stated) != max(count, 2):
