@@ -62,8 +62,13 @@ def open_runtime(
                 raise
             progress.warn(f"Running in torch, because {error}")
         else:
+            cause = f"{own.runtime} cannot use {target} here" + f" ({session.cuda_failure})" * bool(
+                session.cuda_failure
+            )
             if session.device != target and device != "auto" and not anywhere:
-                raise JitkitError(f"{own.runtime} cannot use {target} here. Use --runtime torch, or --device cpu.")
+                raise JitkitError(f"{cause}. Use --runtime torch, or --device cpu.")
+            if session.device != target:
+                progress.chose("runtime's device", session.device, cause)
             return Runtime(loaded, own.runtime, session.device, session)
     return Runtime(loaded.to(target), "torch", target)
 
