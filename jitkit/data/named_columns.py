@@ -74,8 +74,8 @@ def header_of(frame: Frame, settings: DataSettings, needs_labels: bool, trained:
         found = [column_called(name, names) for name in trained.labels]
         return replace(header, labels=tuple(filter(None, found)) if all(found) else (), doubt=trained.doubt)
     if trained is not None and len(names) == len(trained.order):
-        labels = tuple(names[trained.order.index(name)] for name in trained.labels)
-        return replace(header, labels=labels, doubt=trained.doubt)
+        placed = tuple(names[trained.order.index(name)] for name in trained.labels)
+        return replace(header, labels=placed, doubt=trained.doubt)
     if trained is not None or str(settings.label_column or "").casefold() == "none":
         return header
     if settings.label_column is not None:

@@ -21,6 +21,12 @@ def names_pixels(name: str) -> bool:
     return any(map(_PIXEL_WORD.fullmatch, words_of(name)))
 
 
+def is_picture(shape: Sequence[int]) -> bool:
+    """Whether a sample is a square, grey or in colour, as a series seldom is."""
+    *channels, height, width = [1, 1, *sorted(size for size in shape if size > 1)]
+    return height == width >= 8 and math.prod(channels) in (1, 3)
+
+
 def are_pixels(array: np.ndarray) -> bool:
     """Whether the samples have an image's shape, and hold bytes or bytes over 255. A few faulty ones do not count."""
     sides = sorted(size for size in array.shape[1:] if size > 1)
@@ -35,10 +41,10 @@ def are_pixels(array: np.ndarray) -> bool:
         brightest, lit = np.median(sample.max(1)), (sample > 0).mean()
         if not np.median(sample.min(1)) >= 0 or not brightest <= 255:
             return array.dtype == np.uint16 and len(sides) > 1
+        is_square = count == 784 or is_picture(array.shape[1:])
         if brightest > 1:
-            whole = array.dtype == np.uint8 and len(sides) > 1
-            return bool(whole or (sample.max() >= _BRIGHT and lit > 0.03 and (sample % 1 > 0).mean() < 0.01))
-        is_square = count == 784 or (len(sides) > 1 and sides[-1] == sides[-2] >= 8)
+            bright = sample.max() >= _BRIGHT and lit > 0.03 and (is_square or (sample % 1 > 0).mean() < 0.01)
+            return bool(bright or (array.dtype == np.uint8 and len(sides) > 1))
         between = sample[(sample > 0) & (sample < 1)] * 255
         return bool(is_square or (len(np.unique(between)) > 16 and np.abs(between - between.round()).mean() < 0.05))
 

@@ -45,7 +45,7 @@ def sources_of(data: DataLike, batch_size: int, shuffle: bool = False) -> dict[s
 def unlabelled(inputs: Any, **options: Any) -> Split:
     """What `predict` takes: paths, PIL images, arrays, a table, a column or a split. `options` are `load_data`'s."""
     if isinstance(inputs, Image):
-        inputs = _pixels(inputs)[None]
+        inputs = ArrayImages.of(_pixels(inputs)[None], "the array", DataSettings.of(options))
     elif isinstance(inputs, Sequence) and inputs and all(isinstance(item, Image) for item in inputs):
         settings = DataSettings.of({"channels": "last", **options})
         inputs = JoinedImages(

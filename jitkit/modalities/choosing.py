@@ -6,11 +6,13 @@ from torch import nn
 
 from jitkit.core.metadata import ModelMetadata
 from jitkit.data.columns import Numbers
+from jitkit.data.images import square_side
+from jitkit.data.pixels import is_picture
 from jitkit.data.settings import recorded_reading
 from jitkit.data.split import Split, without_labels
-from jitkit.modalities.feeds import specs_of
+from jitkit.modalities.feeds import fitting, specs_of
 from jitkit.modalities.options import PreprocessOptions
-from jitkit.probing.inputs import input_specs
+from jitkit.probing.inputs import InputSpec, input_specs
 from jitkit.runtime.adoption import named_tensors
 from jitkit_converters.errors import JitkitError
 
@@ -41,6 +43,8 @@ def are_images(model: nn.Module, split: Split, options: PreprocessOptions, saved
         and (dtype is None or dtype.is_floating_point or dtype.itemsize == 1)
     ):
         return True, "the values are plainly pixels"
+    if shape and _needs_resizing(split, specs[0]):
+        return True, "the samples are square pictures, and so is the model's input"
     return False, "neither the model nor the values are those of images"
 
 
@@ -55,6 +59,15 @@ def _takes_images(model: nn.Module, options: PreprocessOptions) -> bool:
         (not isinstance(channels, int) or channels in (1, 3, 4)) and all(not isinstance(s, int) or s > 3 for s in sides)
         for channels, sides in layouts
     )
+
+
+def _needs_resizing(split: Split, spec: InputSpec) -> bool:
+    column, *others = split.columns.values()
+    sizes = [size for size in (spec.shape or ())[1:] if isinstance(size, int)]
+    if others or not isinstance(column, Numbers) or not is_picture(column.values.shape[1:]):
+        return False
+    square = is_picture(sizes) or (len(sizes) == 1 and square_side(sizes[0]) >= 8)
+    return square and fitting(column.values.shape[1:], spec) is None and column.values[:64].min() >= 0
 
 
 def as_taken(model: nn.Module, split: Split, images: bool, saved: ModelMetadata) -> Split:

@@ -76,7 +76,6 @@ def bind(
     if new_head is not None:
         new_head = replace(new_head, old_classes=saved.classes)
         saved = replace(saved, classes=None, loss=None, task=None, task_settings=None)
-    trying = reference or sources[0]
     context = Context(model, preprocessor, probe, known, options, saved, progress, new_head, trying)
     # The old head still helps to choose how to feed the model, so that is settled first.
     task = _infer_task(context)

@@ -50,7 +50,8 @@ class MixedTable:
         )
         if len(rows) <= self.has_header:
             raise self._empty()
-        self._header, names = (head.pop(0), rows.pop(0)) if self.has_header else (None, [])
+        self._header = head.pop(0) if self.has_header else None
+        names = rows.pop(0) if self.has_header else []
         self._records = itertools.chain(head, records)
         [(usual, _)] = Counter(record.cells for record in head).most_common(1)
         self.width = max(min(len(names), usual), *(record.width for record in head if record.cells == usual))
