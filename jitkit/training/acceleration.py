@@ -15,6 +15,7 @@ from jitkit.speed.graph_cache import GraphCache
 from jitkit.speed.prefix import Halves, cut, holds
 from jitkit.speed.products import fast_products
 from jitkit.tasks.batches import Batches, SplitBatches
+from jitkit.training.head_cache import cache_head_inputs
 from jitkit.training.network import Network
 from jitkit.training.recipe import Recipe
 
@@ -71,6 +72,9 @@ def _prepare(
         if isinstance(batches, SplitBatches):
             repeats = recipe.fast and partly_frozen and recipe.epochs > 1 and not batches.preprocessor.augment
             if repeats and (rest := _cache_prefix(network, graphs, batches, budget)):
+                return rest
+            uncut = repeats and not (batches.preprocessor.uniform and len(batches.probe()) == 1)
+            if uncut and (rest := cache_head_inputs(network, batches, budget, graphs.onednn)):
                 return rest
             batches.keep_on_device()
         for number, (example, calls) in enumerate(batches.examples()):
