@@ -194,13 +194,13 @@ def _write(module: nn.Module, file: Path) -> saving.Saved:
     traced, call.is_fixed = call.is_fixed, True  # The calls that saving makes are not the user's.
     try:
         inputs = call.inputs if call.inputs is not None else _guessed_inputs(module)
-        if shapes := _free_shapes(module, inputs):
+        shapes = _free_shapes(module, inputs)
+        if any(isinstance(size, str) for shape in shapes or () if isinstance(shape, tuple) for size in shape):
             with suppress(JitkitError):
                 return saving.save(module, file, inputs, input_shapes=shapes)
-        saved = saving.save(module, file, inputs)
-        if shapes:
             warnings.warn("The file holds for the sizes of the module's inputs alone, at any batch size.", stacklevel=3)
-        return saved
+            shapes = [getattr(each, "shape", shape) for each, shape in zip(inputs, shapes or (), strict=True)]
+        return saving.save(module, file, inputs, input_shapes=shapes)
     except JitkitError as error:
         if not traced and _USE_TRACE not in str(error):
             error.args = (f"{error}\njit.script compiles nothing: a module is saved as jit.trace would save it.",)
@@ -220,11 +220,11 @@ def _guessed_inputs(module: nn.Module) -> tuple[Any, ...]:
     raise JitkitError(f"{type(module).__name__} has not been called, and no usual input fits it. {_USE_TRACE}")
 
 
-def _free_shapes(module: nn.Module, inputs: tuple[Any, ...]) -> list[tuple[int | str, ...]] | None:
+def _free_shapes(module: nn.Module, inputs: tuple[Any, ...]) -> list[Any] | None:
     """The shapes, with a name for each axis at which the module takes another size too: torch's files would."""
-    if not all(isinstance(each, Tensor) for each in inputs):
+    if not all(isinstance(each, Tensor | int | float) for each in inputs):
         return None
-    shapes: list[list[Any]] = [list(each.shape) for each in inputs]
+    shapes: list[list[Any]] = [list(getattr(each, "shape", ())) for each in inputs]
     for index, shape in enumerate(shapes):
         for axis in range(1, len(shape)):
             alike = [(i, axis) for i, each in enumerate(shapes) if each[axis : axis + 1] == [shape[axis]]]
@@ -236,5 +236,5 @@ def _free_shapes(module: nn.Module, inputs: tuple[Any, ...]) -> list[tuple[int |
                     for i, at in group:
                         shapes[i][at] = f"size_{index}_{axis}"
                     break
-    is_free = any(isinstance(size, str) for shape in shapes for size in shape)
-    return [tuple(shape) for shape in shapes] if is_free else None
+    pairs = zip(inputs, shapes, strict=True)
+    return [tuple(shape) if isinstance(each, Tensor) else f"={each}".lower() for each, shape in pairs]

@@ -35,9 +35,9 @@ def stated_preprocessor(model: nn.Module, options: Options, progress: Progress) 
 
 def embed(plain: Runtime, source: Path, file: Path, preprocessor: Preprocessor) -> float:
     """Write `source`, which `plain` runs, with the preprocessing in front. Gives the largest difference of the two."""
-    target, (steps, config) = format_of(plain.model), preprocessor.embedded()
+    target, (steps, feeder) = format_of(plain.model), preprocessor.embedded()
     assert target is not None and plain.session is not None
-    target.embed_preprocessing(source, file, steps, replace(metadata_of(plain.model), **config).to_json())
+    target.embed_preprocessing(source, file, steps, replace(metadata_of(plain.model), **feeder.config()).to_json())
     embedded, largest = open_runtime(file, target.runtime, "cpu", Silent()).session, 0.0
     assert embedded is not None
     for factors in _SHAPES if steps.size else (None,):

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
 from jitkit.core.state import metadata_of
 from jitkit.data.reading import load_data
 from jitkit.data.settings import recorded_reading
 from jitkit.data.sources import DataLike, Source, sources_of, unlabelled
 from jitkit.data.split import Split
+from jitkit.inference.evaluation import accumulate
 from jitkit.modalities.options import Options
 from jitkit.modalities.protocol import Inputs, Preprocessor
 from jitkit.tasks.binding import bind, infer_preprocessor
@@ -77,6 +80,9 @@ def bind_data(model: nn.Module, data: DataLike, options: Options, progress: Prog
     if not isinstance(test, Split) or test.labels.numel():
         try:
             binding, [aligned] = bind(model, [test], options, progress, reference=train)
+            with evaluating(model):  # Only a loss shows whether the targets fit the outputs.
+                first = islice(binding.batches(aligned, model, 2).epoch(), 1)
+                accumulate(partial(binding.task.forward, model), first, binding.task)
             return BoundData(binding.preprocessor, train, aligned, binding.task)
         except JitkitError as error:
             cause = error

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jitkit.core.progress import Silent
 from jitkit.core.results import Evaluation, Metric
 from jitkit.core.state import state_of
 from jitkit.inference.bench import size_of, time_in_turns
 from jitkit.inference.evaluation import measure_source
 from jitkit.inference.runtimes import Runtime
-from jitkit.modalities.options import Options
-from jitkit.modalities.protocol import Inputs
+from jitkit.modalities.protocol import Inputs, Preprocessor
 from jitkit.probing.noise import draws_noise
 from jitkit.runtime.sessions import SessionForward
 from jitkit.shipping.feeding import BATCH_SIZE, BoundData
-from jitkit.tasks.binding import Binding, infer_preprocessor
+from jitkit.tasks.binding import Binding
 
 _SECONDS = 0.5
 _MOST_LOST = 0.02
@@ -31,17 +29,16 @@ class Figures:
     evaluation: Evaluation | None
 
 
-def without_noise(runtime: Runtime, inputs: Inputs) -> Callable[..., Any]:
-    """The file in its runtime; one that draws random numbers gets the same ones each time."""
-    assert runtime.session is not None
-    state = state_of(runtime.model)
-    return SessionForward(state.path, state, hold_noise=True) if draws_noise(runtime.model, inputs) else runtime.session
+def without_noise(runtimes: Sequence[Runtime], inputs: Inputs) -> list[Any]:
+    """Each file in its runtime. If the first draws random numbers on these inputs, all get the same ones."""
+    if not draws_noise(runtimes[0].model, inputs):
+        return [each.session for each in runtimes]
+    return [SessionForward(state.path, state, hold_noise=True) for state in (state_of(each.model) for each in runtimes)]
 
 
-def side_by_side(source: Runtime, shipped: Runtime, data: BoundData, embedded: bool) -> list[Figures]:
-    own = data
-    if embedded:
-        own = replace(data, preprocessor=infer_preprocessor(shipped.model, data.test, Options(), Silent()))
+def side_by_side(source: Runtime, shipped: Runtime, data: BoundData, feeder: Preprocessor | None) -> list[Figures]:
+    """`feeder` is for a shipped file that takes other inputs than its source."""
+    own = replace(data, preprocessor=feeder or data.preprocessor)
     sides = ((source, data), (shipped, own))
     latencies = time_in_turns([source, shipped], [bound.batches(bound.test, 1, 1)[0] for _, bound in sides], _SECONDS)
     return [

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from jitkit import saving
+from jitkit.core import tolerances
 from jitkit.core.atomic import staged
 from jitkit.core.difference import difference
 from jitkit.core.progress import Progress, Silent
@@ -21,8 +22,8 @@ from jitkit.core.state import find_state, metadata_of, set_metadata, state_of
 from jitkit.data.sources import DataLike
 from jitkit.inference.runtimes import Runtime, open_runtime
 from jitkit.modalities.options import Options
-from jitkit.modalities.protocol import Inputs
-from jitkit.probing.inputs import GivenShapes, working_inputs
+from jitkit.modalities.protocol import Inputs, Preprocessor
+from jitkit.probing.inputs import GivenShapes, input_specs, working_inputs
 from jitkit.probing.running import as_inputs
 from jitkit.saving.verification import flat_outputs
 from jitkit.shipping.embedding import embed, stated_preprocessor
@@ -98,12 +99,12 @@ def save(
     target, progress = _checked_target(module, file, precision, opset), progress or Progress()
     asked = Options(**{"input_shape": _example_shape(example_inputs) or input_shapes, **options})
     bound = None if data is None else bind_data(module, data, asked, progress)
-    preprocessor = bound.preprocessor if bound else None
+    preprocessor, feeder = bound.preprocessor if bound else None, None
     if embed_preprocessing:
         preprocessor = preprocessor or stated_preprocessor(module, asked, progress)
-        preprocessor.embedded()  # Refuses what cannot be embedded, before any work.
-    if example_inputs is None and not input_shapes and working_inputs(module) is None and bound:
-        example_inputs = bound.batches(bound.train, 2, 2)[0]
+        _, feeder = preprocessor.embedded()
+    if example_inputs is None and not input_shapes and preprocessor is not None:
+        example_inputs = _example_for(module, preprocessor, bound)
     with tempfile.TemporaryDirectory(prefix=".jitkit-", dir=file.parent) as scratch:
         first = _save_plain(module, Path(scratch, file.name), example_inputs, how, embed_preprocessing)
         if first.runtime not in (target.runtime, None):  # The stored graph is too old for its runtime's tools.
@@ -114,7 +115,7 @@ def save(
             set_metadata(source.model, replace(metadata_of(source.model), **preprocessor.config()))
         job = _Job(target, source, bound, precision and _calibrated(precision, source, bound), example_inputs)
         result = job.write(file, preprocessor if embed_preprocessing else None)
-    for guess in preprocessor.guesses() if preprocessor else ():
+    for guess in (feeder or preprocessor).guesses() if preprocessor else ():
         progress.warn(guess)
     return replace(result, findings=(*first.findings, *result.findings))
 
@@ -133,6 +134,15 @@ def _checked_target(module: nn.Module, file: Path, precision: Precision | None, 
 def _example_shape(example: Any) -> list[tuple[int, ...]] | None:
     leaves = [] if example is None else tree_leaves(example)
     return [tuple(leaves[0].shape)] if len(leaves) == 1 and isinstance(leaves[0], Tensor) else None
+
+
+def _example_for(module: nn.Module, preprocessor: Preprocessor, data: BoundData | None) -> Inputs | None:
+    """Inputs as the preprocessor makes them, where the model does not tell its own."""
+    specs = input_specs(module)
+    is_silent = not specs or any(spec.kind == "tensor" and spec.shape is None for spec in specs)
+    if (is_silent and preprocessor.uniform) or working_inputs(module) is None:
+        return preprocessor.probe(data and data.train, torch.device("cpu"))
+    return None
 
 
 def _save_plain(module: nn.Module, file: Path, example: Any, how: dict[str, Any], any_batch: bool) -> saving.Saved:
@@ -168,7 +178,7 @@ class _Job:
     def _path(self) -> Path:
         return state_of(self.source.model).path
 
-    def write(self, path: Path, embedded: Any) -> Shipped:
+    def write(self, path: Path, embedded: Preprocessor | None) -> Shipped:
         findings: list[Finding] = []
         gaps, error, figures, plain = [], 0.0, [], self.source
         with staged(path, self.target.publish) as file:
@@ -184,7 +194,7 @@ class _Job:
                 gaps.append(embed(plain, state_of(plain.model).path, file, embedded))
             if self.data is not None:
                 shipped = plain if embedded is None else _opened(file, self.target)
-                figures = side_by_side(self.source, shipped, self.data, embedded is not None)
+                figures = side_by_side(self.source, shipped, self.data, embedded and embedded.embedded()[1])
             findings += self._losses(figures, error)
         runtime = self.target.runtime if gaps else None
         return Shipped(path, self.target.name, runtime, max(gaps, default=None), tuple(findings), *figures)
@@ -198,7 +208,7 @@ class _Job:
     def _compare(self, changed: Runtime, batches: list[Inputs], path: Path) -> tuple[float, float]:
         """The largest difference, and the largest root mean square error of an output as a share of its own."""
         assert self.precision is not None
-        runs = [without_noise(each, batches[0]) for each in (self.source, changed)]
+        runs = without_noise((self.source, changed), batches[0])
         largest, errors, sizes = 0.0, torch.zeros(()), torch.zeros(())
         for inputs in batches:
             expected, actual = (flat_outputs(run(*tree_leaves(inputs))) for run in runs)
@@ -221,7 +231,8 @@ class _Job:
             loss = loss_of(*results)
         else:
             inputs = "made-up inputs" if self.data is None else "the data"
-            loss = f"On {inputs}, the outputs moved by {error:.0%} of their size." if error > _LARGE_ERROR else None
+            is_large = error > _LARGE_ERROR + tolerances.of_file(self.source.model)  # A quantized source is noisy itself.
+            loss = f"On {inputs}, the outputs moved by {error:.0%} of their size." if is_large else None
         if loss is None:
             return []
         if self.precision is None or not self.precision.batches:

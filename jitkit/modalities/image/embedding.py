@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
+from torch import Tensor
 
 from jitkit.data.images import LUMA
+from jitkit.data.split import Split
 from jitkit.modalities.image.layout import Layout
 from jitkit.modalities.image.normalization import PRESETS
+from jitkit.modalities.protocol import Draws, Prepared, Preprocessor
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.protocol import ImageSteps
 
 if TYPE_CHECKING:
     from jitkit.modalities.image.preprocessor import ImagePreprocessor
 
+_NOT_RESIZED = (
+    "The model takes images of any size, and does not state the one that it was trained on, so the new file resizes "
+    "nothing. If it should, give the size with --input-shape."
+)
 
-def embedded(own: ImagePreprocessor) -> tuple[ImageSteps, dict[str, Any]]:
+
+def embedded(own: ImagePreprocessor) -> tuple[ImageSteps, Preprocessor]:
     layout, resize, (channels, height, width) = own.layout, own.resize, own.layout.image
     if channels not in (1, 3):
         raise JitkitError(f"The model takes {channels} channels, which an RGB image cannot give.")
@@ -51,15 +59,52 @@ def embedded(own: ImagePreprocessor) -> tuple[ImageSteps, dict[str, Any]]:
         if len(layout.sample) == 3 and layout.sample in (layout.image, (height, width, channels))
         else layout.sample,
     )
-    # jitkit itself feeds the file batches at the size that its graph resizes to, so geometry and answers stay the same.
-    fed = resized[::-1] if transpose else resized
-    outside = replace(
+    # Batches at the size that the graph resizes to pass that step as they are, so the answers stay the same.
+    feeder = replace(
         own,
-        layout=Layout((*fed, 3), (3, *fed), True, torch.uint8),
+        layout=Layout((*resized, 3), (3, *resized), True, torch.uint8),
         normalization=PRESETS["raw"],
-        resize=replace(resize, fraction=1.0, fill=255 - resize.fill if invert else resize.fill),
+        resize=replace(resize, fraction=1.0),
         channel_order="rgb",
-        reading={name: value for name, value in own.reading.items() if name not in ("invert", "transpose")},
+        doubts=(*own.doubts, *filter(None, [_NOT_RESIZED if any_size else layout.doubt])),
     )
-    config = {"input_kind": None, "input_settings": None, **outside.config()}
-    return steps, config | ({"input_shape": None} if any_size else {})
+    return steps, _Feeder(feeder, steps)
+
+
+@dataclass(frozen=True)
+class _Feeder(Preprocessor):
+    """Feeds a file with these steps from data that is read for its source, and so is inverted or transposed already."""
+
+    images: ImagePreprocessor
+    steps: ImageSteps
+
+    @classmethod
+    def claims(cls, *evidence: Any) -> bool:
+        return False
+
+    @classmethod
+    def infer(cls, *evidence: Any) -> Self:
+        raise NotImplementedError("Its record makes an ordinary ImagePreprocessor.")
+
+    def load(self, split: Split, positions: Tensor) -> Any:
+        return self.images.load(split, positions)
+
+    def __call__(self, raw: Any, draws: Draws | None = None) -> Prepared:
+        prepared = self.images(raw)
+        pixels = 255 - prepared.inputs[0] if self.steps.invert else prepared.inputs[0]
+        return replace(prepared, inputs=(pixels.transpose(1, 2).contiguous() if self.steps.transpose else pixels,))
+
+    def guesses(self) -> list[str]:
+        return self.images.guesses()
+
+    def config(self) -> dict[str, Any]:
+        own, steps = self.images, self.steps
+        stored = replace(
+            own,
+            resize=replace(own.resize, fill=255 - steps.fill)
+            if steps.invert and steps.rule == "letterbox"
+            else own.resize,
+            reading={name: value for name, value in own.reading.items() if name not in ("invert", "transpose")},
+        )
+        shape = steps.size and (*steps.resized[:: -1 if steps.transpose else 1], 3)
+        return {"input_kind": None, "input_settings": None, **stored.config(), "input_shape": shape}

@@ -1,5 +1,6 @@
 """Operators that torch's exporter lacks, gets wrong, or would unroll over a fixed sequence length."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from onnxscript import opset18
 
 aten = torch.ops.aten
+_FIRST_WITH_GELU = 20
 op: Any = opset18  # While exporting, it also takes lists where its annotations ask for tensors.
 
 
@@ -67,7 +69,25 @@ def _copy(self: Any, src: Any, non_blocking: bool = False) -> Any:
     return values if src.shape == self.shape else op.Expand(values, op.Shape(self))
 
 
-TRANSLATIONS: dict[Any, Any] = {
+def _gelu(self: Any, approximate: str = "none") -> Any:
+    """In the legacy exporter's order, which other runtimes know as one layer. OpenCV crashes on the new exporter's."""
+
+    def number(value: float) -> Any:
+        return op.CastLike(op.Constant(value_float=value), self)
+
+    if approximate == "none":
+        gate = op.Add(op.Erf(op.Div(self, number(math.sqrt(2)))), number(1))
+        return op.Mul(op.Mul(self, gate), number(0.5))
+    inner = op.Add(self, op.Mul(number(0.044715), op.Mul(self, op.Mul(self, self))))
+    gate = op.Add(number(1), op.Tanh(op.Mul(number(math.sqrt(2 / math.pi)), inner)))
+    return op.Mul(number(0.5), op.Mul(self, gate))
+
+
+def translations_for(opset: int) -> dict[Any, Any]:
+    return _TRANSLATIONS | ({aten.gelu.default: _gelu} if opset < _FIRST_WITH_GELU else {})
+
+
+_TRANSLATIONS: dict[Any, Any] = {
     aten.rnn_tanh.input: _rnn("Tanh"),
     aten.rnn_relu.input: _rnn("Relu"),
     aten.copy.default: _copy,

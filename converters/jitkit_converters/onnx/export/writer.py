@@ -20,7 +20,7 @@ from jitkit_converters.onnx.export.attention import prepare_attention
 from jitkit_converters.onnx.export.checks import enforce_checks
 from jitkit_converters.onnx.export.dropout import spell_out_active_dropout, switch_off, switched_on
 from jitkit_converters.onnx.export.opsets import EXPORTED, lower
-from jitkit_converters.onnx.export.translations import TRANSLATIONS
+from jitkit_converters.onnx.export.translations import translations_for
 from jitkit_converters.protocol import ExportOptions, Finding
 from jitkit_converters.torch_compat import MappingKey, tree_flatten_with_path, type_promotion_without_new_symbols
 
@@ -72,7 +72,7 @@ def _translate(capture: Capture, opset: int) -> ir.Model:
             opset_version=opset,
             optimize=False,
             verbose=False,
-            custom_translation_table=TRANSLATIONS,
+            custom_translation_table=translations_for(opset),
         )
     except torch.onnx.OnnxExporterError as error:
         cause = causes(error)[-1]

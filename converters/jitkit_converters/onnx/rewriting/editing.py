@@ -98,8 +98,8 @@ def is_stored(value: ir.Value | None) -> bool:
 class Editor:
     """Adds nodes and tensors to a model, under names that no graph of it has."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self.model = model
+    def __init__(self, model: ir.Model, prefix: str = "") -> None:
+        self.model, self._prefix = model, prefix
         self.anchor = model.graph[0]
         """New nodes go before this one."""
         self._taken = {str(value.name) for value in values_of(model)} | {str(node.name) for node in nodes_of(model)}
@@ -110,7 +110,7 @@ class Editor:
         return name
 
     def constant(self, value: Any, stem: str | None = None, dtype: Any = None) -> ir.Value:
-        name = self.name(stem or f"constant_{next(self._count)}")
+        name = self.name(stem or f"{self._prefix}constant_{next(self._count)}")
         tensor = ir.tensor(to_numpy(value.contiguous()) if isinstance(value, Tensor) else np.array(value, dtype))
         made = ir.Value(
             name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
@@ -119,7 +119,7 @@ class Editor:
         return made
 
     def node(self, op_type: str, inputs: Sequence[Any], attributes: Any = None, **fields: Any) -> ir.Node:
-        fields.setdefault("name", self.name(f"{op_type}_{next(self._count)}"))
+        fields.setdefault("name", self.name(f"{self._prefix}{op_type}_{next(self._count)}"))
         node = ir.node(op_type, inputs, attributes, **fields)
         for value in node.outputs:
             value.name = self.name(f"{node.name or op_type}_output")

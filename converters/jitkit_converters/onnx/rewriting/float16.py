@@ -12,6 +12,7 @@ from jitkit_converters.errors import listed
 from jitkit_converters.onnx.rewriting import editing
 from jitkit_converters.onnx.rewriting.calibration import Feed, ranges_of
 from jitkit_converters.onnx.rewriting.layers import matching, named
+from jitkit_converters.onnx.rewriting.preprocessing import PREFIX
 from jitkit_converters.protocol import Finding
 
 _LARGEST = float(np.finfo(np.float16).max)
@@ -22,6 +23,7 @@ def to_float16(
     model: ir.Model, feeds: Sequence[Feed], keep_float: Sequence[str], scratch: Path
 ) -> tuple[ir.Model, list[Finding]]:
     kept, source = matching(named(model), keep_float), scratch / "float.onnx"
+    kept.update(node for node in model.graph if str(node.name).startswith(PREFIX))
     editing.save(model, source)
     ranges = ranges_of(source, feeds) if feeds else {}
     wide = {value for value in editing.values_of(model) if _overflows(value, ranges.get(str(value.name), ()))}

@@ -4,7 +4,7 @@ Each quantized operator is first spelled as DequantizeLinear, its float operator
 DequantizeLinear is replaced by the floats that its integers came from. What fits neither step stays as it is.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,8 @@ _MOVES_VALUES = VIEWS | {
     "Resize",
     "Pad",
 }
-_KEEPS_RANGE = _MOVES_VALUES | {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "Concat"}
-_BOUNDED = {"Relu", "Clip", "Sigmoid", "HardSigmoid", "Tanh", "Softmax", "Cast"}
+_KEEPS_RANGE = _MOVES_VALUES | {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "Concat", "Cast"}
+_BOUNDED = {"Clip", "Sigmoid", "HardSigmoid", "Tanh", "Softmax"}
 _QUANTIZED = ("Q", "DynamicQuantize", "MatMulInteger", "ConvInteger", "MatMulNBits")
 _MICROSOFT = "com.microsoft"
 
@@ -165,16 +165,18 @@ class _Dequantizer(Editor):
         """Quantizers drop a ReLU or a Clip that their range makes idle. Only that range tells that it was there."""
         named = _attributes(quantize).get("output_dtype")
         dtype = offset.dtype if offset is not None else torch_dtype(named) if named else torch.uint8
-        if step.numel() > 1 or dtype.is_floating_point or _is_bounded(x):
+        origins = list(_origins(x))
+        if step.numel() > 1 or dtype.is_floating_point or None in origins:
             return x
         zero = 0 if offset is None else int(widen(offset))
         low, high = ((limit - zero) * float(step) for limit in integer_range(dtype))
         # A measured range has no whole number as its width; that of ReLU6 or Hardtanh has.
-        if 1 <= round(high - low) <= 6 and abs(high - low - round(high - low)) < 1e-5:
+        is_round = 1 <= round(high - low) <= 6 and abs(high - low - round(high - low)) < 1e-5
+        if is_round and not all(node and node.op_type in _BOUNDED for node in origins):
             if self.model.opset_imports[""] < 11:
                 return self.op("Clip", x, min=low, max=high)
             return self.op("Clip", x, *(self.constant(limit, dtype=np.float32) for limit in (low, high)))
-        return self.op("Relu", x) if low == 0 else x
+        return self.op("Relu", x) if low == 0 and not all(map(_is_never_negative, origins)) else x
 
     def _weight(self, values: Tensor, old: ir.Value) -> ir.Value:
         return self.constant(values.float(), str(old.name).removesuffix("_quantized").removesuffix("_Q4"))
@@ -302,15 +304,20 @@ def _same(first: Tensor | None, second: Tensor | None) -> bool:
     return a.shape == b.shape and torch.equal(a, b)
 
 
-def _is_bounded(value: Value) -> bool:
-    """Whether its range is its maker's own, or the caller's, so that no dropped activation can have set it."""
+def _origins(value: Value) -> Iterator[ir.Node | None]:
+    """The nodes whose results reach `value` with their range intact; None stands for an input of the graph."""
     node = value.producer()
-    if node is None or node.op_type in _BOUNDED:
-        return True
-    sources = node.inputs if node.op_type == "Concat" else node.inputs[:1]
-    return node.op_type in _KEEPS_RANGE and all(_has_limits(each) for each in sources)
+    if node is None or node.op_type not in _KEEPS_RANGE:
+        yield node
+    else:
+        for each in node.inputs if node.op_type == "Concat" else node.inputs[:1]:
+            yield from _origins(each)
 
 
-def _has_limits(value: Value) -> bool:
-    """As `_is_bounded`, but a ReLU may well follow the pooling or the flattening of an input."""
-    return value.producer() is not None and _is_bounded(value)
+def _is_never_negative(node: ir.Node | None) -> bool:
+    if node is not None and node.op_type in ("Add", "Mul"):
+        return all(_is_never_negative(origin) for each in node.inputs for origin in _origins(each))
+    if node is not None and node.op_type == "Clip":
+        low = stored(_inputs(node, 2)[1])
+        return float(_attributes(node).get("min", -1) if low is None else low) >= 0
+    return node is not None and node.op_type in ("Relu", "Sigmoid", "HardSigmoid", "Softmax")

@@ -85,6 +85,16 @@ def _unflatten(step: OperatorCall) -> str:
     return f"torch.reshape({x}, torch.add(torch.add({before}, {step['sizes']}), {after}))"
 
 
+def _squeeze(step: OperatorCall) -> str:
+    """A list of axes came with torch 2.0. From the last to the first, the others keep their numbers."""
+    x, dims = step["self"], step.given("dim")
+    if not isinstance(dims, list | tuple):
+        return f"torch.squeeze({x})" if dims is None else f"torch.squeeze({x}, {step['dim']})"
+    for dim in sorted({each % max(step.given("self").dim(), 1) for each in dims}, reverse=True):
+        x = f"torch.squeeze({x}, {dim})"
+    return x
+
+
 def _cast(step: OperatorCall) -> str:
     return f"torch.to({step['self']}, {syntax.literal(nodes.value(step.node).dtype)}, False, True)"
 
@@ -103,6 +113,7 @@ SUBSTITUTES: dict[str, Callable[[OperatorCall], str]] = {
     "rms_norm": _rms_norm,
     "gelu": _gelu,
     "pad": _pad,
+    "squeeze": _squeeze,
     "unflatten": _unflatten,
     "_to_copy": _cast,
     "item": _item,

@@ -1,0 +1,101 @@
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from onnx.reference import ReferenceEvaluator
+from PIL import Image
+
+import jitkit
+from jitkit.modalities.image.normalization import PRESETS
+from tests.support.samples import bars_file, mlp_file, onnx_file, run_json
+
+SIZES = ((31, 50), (47, 20), (9, 13), (12, 16))
+HALF_A_STEP = {name: 0.5 / 255 / min(preset.std) for name, preset in PRESETS.items()}
+"""jitkit resizes for such a file too, and has to round to bytes."""
+
+
+def passing_file(path, declared="float[N, 3, 12, 16]"):
+    """Returns its input, so that every pixel can be compared."""
+    return onnx_file(path, f"g ({declared} x) => (float[N, K] y) {{ c = Cast<to = 1>(x) y = Flatten(c) }}", opset=13)
+
+
+def picture(height, width):
+    return np.random.default_rng(height).integers(256, size=(height, width, 3), dtype=np.uint8)
+
+
+def outputs(path, x):
+    return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, {"x": x})[0]
+
+
+@pytest.mark.filterwarnings("ignore:The model takes images of any size")
+@pytest.mark.parametrize(
+    ("declared", "options"),
+    [
+        ("float[N, 3, 12, 16]", {"normalize": "imagenet"}),
+        ("float[N, 3, 12, 16]", {"normalize": "imagenet", "resize": "crop", "channel_order": "bgr"}),
+        ("float[N, 3, 12, 16]", {"normalize": "raw", "resize": "letterbox"}),
+        ("float[N, 12, 16, 3]", {"normalize": "signed", "resize": "crop"}),
+        ("float[N, 1, 12, 16]", {"normalize": "mnist"}),
+        ("float[N, 144]", {"normalize": "unit"}),
+        ("float[N, 3, H, W]", {"normalize": "unit"}),
+        ("float[N, 3, H, W]", {"normalize": "unit", "input_shape": (1, 3, 10, 14)}),
+        ("uint8[N, 12, 16, 3]", {}),
+        ("int8[N, 3, 12, 16]", {}),
+    ],
+)
+def test_the_graph_preprocesses_as_predict_does(tmp_path, declared, options):
+    model, target = jitkit.load(passing_file(tmp_path / "m.onnx", declared)), tmp_path / "e.onnx"
+    jitkit.save(model, target, embed_preprocessing=True, **options)
+    embedded = jitkit.load(target)
+    for pixels in (picture(*size) for size in SIZES):
+        [expected] = jitkit.preprocess(model, Image.fromarray(pixels), **options)
+        allowed = 1 if "int8" in declared else 1e-4 * float(expected.abs().max())
+        assert np.abs(outputs(target, np.stack([pixels] * 2)) - expected.flatten(1).numpy()).max() <= allowed
+        assert np.abs(embedded(torch.from_numpy(pixels)[None]).numpy() - expected.flatten(1).numpy()).max() <= allowed
+        own = embedded(*jitkit.preprocess(embedded, Image.fromarray(pixels)))
+        assert (own - expected.flatten(1)).abs().max() <= allowed + HALF_A_STEP[options.get("normalize", "raw")]
+
+
+def test_a_configuration_gives_the_steps_and_they_are_pillows(tmp_path):
+    settings = {"do_resize": True, "size": {"shortest_edge": 20}, "crop_size": 16, "resample": 3}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({**settings, "image_mean": 0.5, "image_std": 0.25}))
+    source, target = passing_file(tmp_path / "m.onnx", "float[N, 3, H, W]"), tmp_path / "e.onnx"
+    run_json("convert", source, target, "--embed-preprocessing")
+    pixels = picture(40, 60)
+    expected = np.array(Image.fromarray(pixels).resize((30, 20), Image.Resampling.BICUBIC))[2:18, 7:23]
+    actual = (outputs(target, pixels[None]).reshape(3, 16, 16).transpose(1, 2, 0) * 0.25 + 0.5) * 255
+    assert np.abs(actual - expected).max() < 1.5  # Pillow rounds after each axis.
+
+
+@pytest.mark.parametrize("switches", [(), ("--invert", "--transpose")])
+def test_a_tuned_file_in_int8_takes_raw_batches_and_measures_as_before(tmp_path, switches):
+    reading = ("--normalize", "signed", *switches)
+    source, data = mlp_file(tmp_path / "m.onnx", batch=1), bars_file(tmp_path / "d.npz")
+    tuned, target = tmp_path / "t.onnx", tmp_path / "e.onnx"
+    trained = run_json("train", source, data, "-o", tuned, "--epochs", 8, "--lr", 0.03, "--batch-size", 16, *reading)
+    result = run_json("convert", tuned, target, "--embed-preprocessing", "--dtype", "int8", "--data", data)
+    assert trained["accuracy"] == result["metrics"]["accuracy"] == run_json("eval", target, data)["accuracy"] == 1
+    stored = np.load(data)
+    large = stored["x_test"][..., None].repeat(3, 1).repeat(2, 2).repeat(3, 3)
+    assert (outputs(target, large).argmax(1) == stored["y_test"]).all()
+    assert run_json("compare", tuned, target, "--data", data, "--tolerance", 0.1)["agreement"] == 1
+
+
+def test_a_guessed_scaling_is_not_built_in(tmp_path):
+    result = run_json(
+        "convert", passing_file(tmp_path / "m.onnx"), tmp_path / "e.onnx", "--embed-preprocessing", status=1
+    )
+    assert "Give --normalize" in result["error"] and not (tmp_path / "e.onnx").exists()
+
+
+def test_embedded_steps_do_not_train_and_stay_exact_in_float16(tmp_path):
+    model, target, half = jitkit.load(mlp_file(tmp_path / "m.onnx")), tmp_path / "e.onnx", tmp_path / "h.onnx"
+    jitkit.save(model, target, embed_preprocessing=True, normalize="mnist", resize="letterbox")
+    embedded = jitkit.load(target)
+    assert {name for name, p in embedded.named_parameters() if p.requires_grad} == {"w1", "b1", "w2", "b2"}
+    jitkit.save(embedded, half, dtype="float16")
+    wide = picture(600, 3001)[None]  # float16 cannot count its columns.
+    [halved] = ReferenceEvaluator(str(half)).run(None, {"x": wide})
+    np.testing.assert_allclose(halved, outputs(target, wide), atol=0.02)
