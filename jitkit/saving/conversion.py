@@ -16,13 +16,14 @@ from jitkit.core.devices import device_of
 from jitkit.core.isolation import unchanged
 from jitkit.core.state import find_state, format_of, metadata_of, name_of, state_of
 from jitkit.probing.inputs import GivenShapes, by_position
+from jitkit.probing.lengths import with_free_lengths
 from jitkit.probing.samples import Samples, are_separate, samples_for
 from jitkit.saving.coverage import inputs_for_branches
 from jitkit.saving.rewiring import State, as_stored, find_carried_state, with_explicit_state, with_fixed_inputs
 from jitkit.saving.verification import required_sizes, verify
 from jitkit.saving.writing import Saved, write_verified
 from jitkit_converters.errors import JitkitError, UnsupportedError, listed
-from jitkit_converters.export.errors import CaptureError, FixedAxisError
+from jitkit_converters.export.errors import CaptureError, FixedAxisError, first_line
 from jitkit_converters.export.gradients import with_backward_spelled_out
 from jitkit_converters.export.guards import doubtful_sizes
 from jitkit_converters.export.program import Capture, capture
@@ -60,6 +61,15 @@ def convert(
             pass
         except (CaptureError, UnsupportedError):
             findings.append(Finding("rebuilt", "Repairing its shapes did not free the batch, so the graph is new."))
+    cause = None
+    for freer in () if input_shapes else with_free_lengths(module, samples):
+        try:
+            return _with_any_state(module, file, target, freer, opset, findings)
+        except JitkitError as error:
+            cause = first_line(error)
+    if cause:
+        message = f"The model runs at other lengths too, but the new file takes only {samples}, because {cause}"
+        findings.append(Finding("length_kept", message))
     try:
         try:
             return _with_any_state(module, file, target, samples, opset, findings)

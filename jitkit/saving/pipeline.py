@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from jitkit.core.atomic import check_writable
 from jitkit.core.state import find_state, format_of
 from jitkit.probing.inputs import GivenShapes, working_inputs
 from jitkit.saving.same_format import write_back
+from jitkit.saving.tokenizer import with_tokenizer
 from jitkit.saving.weights import changed_tensors, save_weights
 from jitkit.saving.writing import Saved
 from jitkit_converters import formats, weights
@@ -41,10 +43,11 @@ def save(
         return save_weights(module, file, target)
     same_format = target is format_of(module) and opset is None and not rebuild
     if same_format and not free_batch:
-        return write_back(module, file, target, example_inputs, input_shapes)
+        return with_tokenizer(module, file, partial(write_back, module, file, target, example_inputs, input_shapes))
     from jitkit.saving.conversion import convert  # torch's exporter takes long to import.
 
-    return convert(module, file, target, example_inputs, input_shapes, opset, free_batch, same_format)
+    write = partial(convert, module, file, target, example_inputs, input_shapes, opset, free_batch, same_format)
+    return with_tokenizer(module, file, write)
 
 
 def check_target(module: nn.Module, path: str | os.PathLike[str], opset: int | None = None) -> Format:

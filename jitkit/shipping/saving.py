@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from jitkit.modalities.options import Options
 from jitkit.modalities.protocol import Inputs, Preprocessor
 from jitkit.probing.inputs import GivenShapes, input_specs, working_inputs
 from jitkit.probing.running import as_inputs
+from jitkit.saving.tokenizer import with_tokenizer
 from jitkit.saving.verification import flat_outputs
 from jitkit.shipping.embedding import embed, stated_preprocessor
 from jitkit.shipping.feeding import BoundData, bind_data
@@ -114,10 +116,12 @@ def save(
         if preprocessor is not None:
             set_metadata(source.model, replace(metadata_of(source.model), **preprocessor.config()))
         job = _Job(target, source, bound, precision and _calibrated(precision, source, bound), example_inputs)
-        result = job.write(file, preprocessor if embed_preprocessing else None)
+        write = partial(job.write, file, preprocessor if embed_preprocessing else None)
+        result = with_tokenizer(source.model, file, write)
     for guess in (feeder or preprocessor).guesses() if preprocessor else ():
         progress.warn(guess)
-    return replace(result, findings=(*first.findings, *result.findings))
+    earlier = [finding for finding in first.findings if finding.code != "tokenizer_saved"]
+    return replace(result, findings=(*earlier, *result.findings))
 
 
 def _checked_target(module: nn.Module, file: Path, precision: Precision | None, opset: int | None) -> Format:
