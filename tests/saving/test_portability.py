@@ -28,3 +28,16 @@ def test_squeeze_takes_no_list(tmp_path):
     code = zipfile.ZipFile(tmp_path / "m.pt").read("archive/code/__torch__.py").decode()
     assert "squeeze" in code and not re.search(r"squeeze.*\[", code)
     torch.testing.assert_close(jitkit.load(tmp_path / "m.pt")(x), Squeezing()(x))
+
+
+class Gated(nn.Module):
+    def forward(self, x):
+        x = x.permute(0, 3, 1, 2)
+        gate = nn.functional.hardsigmoid(nn.functional.adaptive_avg_pool2d(x, 1))
+        return (gate * x).flatten(1) + torch.ones(1, 1).expand(x.shape[0], -1)
+
+
+def test_pooling_gates_and_shapes_are_spelled_as_opencv_needs(tmp_path):
+    jitkit.save(Gated(), tmp_path / "m.onnx", torch.randn(2, 4, 5, 3))
+    nodes = {node.op_type: [each.name for each in node.attribute] for node in onnx.load(tmp_path / "m.onnx").graph.node}
+    assert (nodes["HardSigmoid"], nodes["Shape"]) == (["alpha"], []) and not {"Range", "Gather"} & nodes.keys()

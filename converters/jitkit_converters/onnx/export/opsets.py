@@ -14,15 +14,17 @@ EXPORTED = 18
 
 
 def lower(model: ir.Model, opset: int) -> None:
-    if opset >= EXPORTED:
-        return
     for node in list(ir.traversal.RecursiveGraphIterator(model.graph)):
         since, expand = _EXPANSIONS.get(node.op_type, (0, None))
-        if expand is not None and opset < since:
+        # OpenCV 4 passes over the bounds of a Shape, so they become a Slice in any opset.
+        if expand is not None and (opset < since or (node.op_type == "Shape" and node.attributes)):
             tape = ir.tape.Tape()
             result = expand(tape, node)
             assert node.graph is not None
             ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs[:1], [result])
+    passes.NameFixPass()(model)
+    if opset >= EXPORTED:
+        return
     missing = {node.op_type for node in ir.traversal.RecursiveGraphIterator(model.graph) if not _respell(node, opset)}
     if missing:
         raise CaptureError(f"opset {opset} cannot express its {', '.join(sorted(missing))}. Give a higher --opset.")

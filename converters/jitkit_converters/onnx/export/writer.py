@@ -20,6 +20,7 @@ from jitkit_converters.onnx.export.attention import prepare_attention
 from jitkit_converters.onnx.export.checks import enforce_checks
 from jitkit_converters.onnx.export.dropout import spell_out_active_dropout, switch_off, switched_on
 from jitkit_converters.onnx.export.opsets import EXPORTED, lower
+from jitkit_converters.onnx.export.portability import omit_usual_beta, pool_by_mean
 from jitkit_converters.onnx.export.translations import translations_for
 from jitkit_converters.protocol import ExportOptions, Finding
 from jitkit_converters.torch_compat import MappingKey, tree_flatten_with_path, type_promotion_without_new_symbols
@@ -34,12 +35,14 @@ def write(capture: Capture, path: Path, options: ExportOptions) -> list[Finding]
         idle = spell_out_active_dropout(capture.program)
         for module in graph_modules(capture.program.graph_module):
             prepare_attention(module)
+            pool_by_mean(module)
         branches = capture.program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond)
         with switched_on(idle), type_promotion_without_new_symbols() if branches else nullcontext():
             model = _translate(capture, max(opset, EXPORTED))
         _tidy_around_weights(model, capture.program.state_dict)
         switch_off(model)
         lower(model, opset)
+        omit_usual_beta(model)
         _name_interface(model, capture)
     # The exporter's notes hold stack traces, with paths of this machine.
     passes.ClearMetadataAndDocStringPass()(model)

@@ -14,6 +14,7 @@ from torch import Tensor
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.export.errors import first_line
 from jitkit_converters.export.names import unused
+from jitkit_converters.onnx.export.portability import omit_usual_beta
 from jitkit_converters.onnx.file import protos
 from jitkit_converters.onnx.ops.dtypes import from_numpy, to_numpy
 
@@ -42,6 +43,7 @@ def load(path: Path) -> ir.Model:
 
 
 def save(model: ir.Model, path: Path) -> None:
+    omit_usual_beta(model)  # onnxruntime writes out every default.
     passes.RemoveUnusedNodesPass()(model)
     passes.RemoveUnusedOpsetsPass()(model)
     passes.TopologicalSortPass()(model)
