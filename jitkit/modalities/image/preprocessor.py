@@ -177,6 +177,9 @@ class ImagePreprocessor(Preprocessor):
     def embedded(self) -> tuple[ImageSteps, dict[str, Any]]:
         return embedding.embedded(self)
 
+    def embedded(self) -> tuple[ImageSteps, Preprocessor]:
+        return embedding.embedded(self)
+
     def probe(self, source: Split, device: torch.device) -> Inputs:
         return (self.layout.noise(3, device),)
 
