@@ -20,12 +20,14 @@ from jitkit.data.split import Split
 from jitkit.modalities.image.layout import Layout
 from jitkit.modalities.image.normalization import PRESETS, Normalization
 from jitkit.modalities.protocol import Inputs, Judge, Trial
-from jitkit.probing.outputs import find_output
+from jitkit.probing.maps import MapSpec, find_scores
 from jitkit_converters.errors import JitkitError
 
 _SAMPLES = 256
 _PIXELS = 1 << 20  # Fewer samples of large images, so that the trial takes seconds.
 _LARGE_IMAGE = 400 * 400
+_BENCHMARK_CLASSES = (19, 21, 150)
+"""Of Cityscapes, Pascal VOC and ADE20K, whose segmenters are built on ImageNet's backbones."""
 _CLEAR_GAP = 0.5
 _CLEAR_LEAD = 0.2
 _MASTERED = 0.85
@@ -125,11 +127,13 @@ def near_chance_warning(sample: Sample, norm: Normalization, judge: Judge) -> st
 
 
 def _is_from_imagenet(model: nn.Module, layout: Layout) -> bool:
-    """By its thousand classes, or as a backbone that makes many features of a photo."""
+    """By its thousand classes, as a backbone that makes many features of a photo, or as a usual segmenter."""
     try:
-        output = find_output(model, (layout.noise(3, device_of(model)),))
+        output = find_scores(model, (layout.noise(3, device_of(model)),))
     except JitkitError:
         return False
+    if isinstance(output, MapSpec) and output.num_classes < 192:
+        return output.num_classes in _BENCHMARK_CLASSES
     backbone = output.num_classes >= 192 and min(layout.image[1:]) >= 96 and not layout.channels_last
     return backbone or (output.num_classes >= 1000 and output.rank == 2)
 
