@@ -1,0 +1,1 @@
+"""Images with boxes, as Pascal VOC, COCO and YOLO store them."""
