@@ -95,8 +95,8 @@ class Preprocessor(ABC):
         """Exactly how to feed the saved file, in whole sentences. Empty where the user made the inputs."""
         return ""
 
-    def embedded(self) -> tuple[ImageSteps, dict[str, Any]]:
-        """The steps with which a file does all this itself, and the `config` by which such a file is fed."""
+    def embedded(self) -> tuple[ImageSteps, Preprocessor]:
+        """The steps with which a file does all this itself, and what feeds such a file and gives its record."""
         raise JitkitError("--embed-preprocessing is for models that take images, and for data from jitkit.load_data.")
 
     def groups(self, model: nn.Module, split: Split, progress: Progress) -> Iterator[tuple[Self, Tensor]]:
