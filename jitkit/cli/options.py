@@ -197,6 +197,12 @@ binding_options = together(
     ),
     _input_shape("--input-shape"),
     click.option("--output-index", type=click.IntRange(0), metavar="N", help="Which output holds the scores, from 0."),
+    click.option(
+        "--box-layout",
+        type=click.Choice(["auto", "yolov5", "yolov7", "yolov8", "yolo11", "yolox", "ssd", "torchvision"]),
+        default="auto",
+        help="How a detector lays out its boxes and scores. auto takes the file's record, else its outputs.",
+    ),
 )
 loss_option = click.option(
     "--loss",

@@ -83,6 +83,9 @@ class Options(PreprocessOptions):
     output_index: int | None = None
     """Which of several outputs holds the scores."""
     top_k: int = 5
+    box_layout: str = "auto"
+    min_score: float | None = None
+    """For `predict`: the least score of a box."""
 
     @staticmethod
     def taken_from(settings: dict[str, Any]) -> Options:
@@ -93,3 +96,5 @@ class Options(PreprocessOptions):
         super().__post_init__()
         if self.top_k < 1:
             raise JitkitError("top_k must be at least 1.")
+        if not 0 <= (self.min_score or 0) <= 1:
+            raise JitkitError("min_score must be from 0 to 1.")

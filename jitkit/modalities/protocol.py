@@ -110,6 +110,10 @@ class Preprocessor(ABC):
     def inputs(self, split: Split, positions: Tensor, device: torch.device) -> Inputs:
         return self(sent(self.load(split, positions), device)).inputs
 
+    def geometry(self, split: Split, positions: Tensor, device: torch.device) -> Any:
+        """`Prepared.geometry` without augmentation, for samples that are not loaded."""
+        return None
+
     def probe(self, source: Any, device: torch.device) -> Inputs:
         """A small batch, for looking into the model."""
         return self.inputs(source, torch.arange(3) % len(source), device)
