@@ -42,7 +42,7 @@ def attach(model: nn.Module, head: PooledHead, inputs: tuple[Any, ...]) -> bool:
                 _extend(model, head)
                 convert(model, file, own, inputs, None, None, False, False)
                 rebuilt = True
-            _become(model, adopt(own.read(file), file, base).to(device_of(model)))
+            become(model, adopt(own.read(file), file, base).to(device_of(model)))
     described = {name: getattr(head, name) for name in _POOLING}
     set_metadata(model, replace(metadata_of(model), attached_head=described))
     return rebuilt
@@ -67,7 +67,7 @@ def follow_attached_head(model: nn.Module, given: Mapping[str, Tensor], record: 
         return  # The record is of another model, and the tensors that do not fit will be listed.
     attach(trial := copy.deepcopy(model), head, inputs)
     if {name: t.shape for name, t in tensors_of(trial).items()} == {name: t.shape for name, t in given.items()}:
-        _become(model, trial)
+        become(model, trial)
 
 
 def _extend(model: nn.Module, head: PooledHead) -> None:
@@ -99,7 +99,7 @@ def _with_mask(place: int, kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     return (named[0],) * (place + 1) if named else tuple(kwargs.values())
 
 
-def _become(model: nn.Module, other: nn.Module) -> None:
+def become(model: nn.Module, other: nn.Module) -> None:
     """The caller holds `model`, so that object itself takes the other's class and contents."""
     before, state = state_of(model), state_of(other)
     off = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
