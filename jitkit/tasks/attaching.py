@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-import tempfile
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from jitkit.adapt.head import find_head, fresh_rows, is_affine
-from jitkit.core.devices import device_of
 from jitkit.core.isolation import evaluating
-from jitkit.core.state import format_of, name_of, state_of
-from jitkit.model import load
-from jitkit.saving import save
+from jitkit.core.state import name_of
+from jitkit.modalities.text.preprocessor import TextPreprocessor
+from jitkit.saving.attached_head import attach
 from jitkit.tasks.protocol import Context
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.pooled_head import PooledHead
@@ -59,18 +53,8 @@ def attach_head(context: Context, width: int) -> None:
     head.weight = nn.Parameter(fresh_rows(blank, 0, width, torch.Generator().manual_seed(asked.seed), {}))
     head.bias, (head.out_features, head.in_features) = nn.Parameter(blank.new_zeros(width)), blank.shape
     head.to(features.device)
-    if (own := format_of(model)) is None:
-        _extend(model, head)
-    else:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            file = Path(folder, f"{state_of(model).path.stem}{own.suffixes[0]}")
-            try:
-                own.write_with_head(state_of(model).loaded, head, file)
-            except NotImplementedError:
-                _extend(model, head)
-                save(model, file, context.probe, rebuild=True)
-                context.progress.warn("To take a head, the model's code is rebuilt from its forward method alone.")
-            _become(model, load(file, device_of(model)))
+    if attach(model, head, context.probe):
+        context.progress.warn("To take a head, the model's code is rebuilt from its forward method alone.")
     context.progress.chose("new head", f"{width} output(s)", f"attached to {head.in_features} features: {source}")
 
 
@@ -90,6 +74,8 @@ def _pooling(context: Context, outputs: list[Any], pool: str | None) -> tuple[Po
     spread = [i for i in usable if i not in rows]
     head = PooledHead(1, 1, device="meta")
     mask = _mask_among(context.probe, usable[spread[0]]) if spread else None
+    if spread and isinstance(context.preprocessor, TextPreprocessor):
+        mask = context.preprocessor.mask_input if usable[spread[0]].dim() == 3 else None
     # A text encoder's own pooled output is often untrained, and the mean of its tokens is the better start.
     if not spread or (rows and pool is None and mask is None):
         head.output = rows[0]
@@ -112,36 +98,3 @@ def _mask_among(inputs: tuple[Any, ...], tokens: Tensor) -> int | None:
         if fits and ((value == 0) | (value == 1)).all() and value[:, 0].any():
             return index
     return None
-
-
-def _extend(model: nn.Module, head: PooledHead) -> None:
-    name, backbone = "classifier", type(model)
-    while hasattr(model, name):
-        name = f"new_{name}"
-
-    @functools.wraps(backbone.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        layer, outputs = cast(PooledHead, self.get_submodule(path)), backbone.forward(self, *args, **kwargs)
-        inputs = inspect.signature(backbone.forward).bind(self, *args, **kwargs).args[1:] if kwargs else args
-        return layer(layer.features(outputs, inputs).to(layer.weight.dtype))
-
-    path = name
-    model.add_module(name, head)
-    if isinstance(model, nn.Sequential):  # It would call the head itself, without the pooling.
-        model.add_module(name, nn.Identity())
-        model.get_submodule(name).add_module("dense", head)
-        path = f"{name}.dense"
-    model.__class__ = type(backbone.__name__, (backbone,), {"forward": forward, "__module__": backbone.__module__})
-
-
-def _become(model: nn.Module, other: nn.Module) -> None:
-    """The caller holds `model`, so that object itself takes the other's class and contents."""
-    before, state = state_of(model), state_of(other)
-    off = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
-    model.__class__ = type(other)
-    vars(model).clear()
-    vars(model).update(vars(other))
-    state.path, state.loaded = before.path, replace(state.loaded, module=model)
-    state.metadata = replace(before.metadata, classes=None, loss=None, output=None)
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(parameter.requires_grad and name not in off)
