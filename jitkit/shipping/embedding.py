@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -30,7 +30,18 @@ def stated_preprocessor(model: nn.Module, options: Options, progress: Progress) 
     """Without data, from what the user, the record and the configuration say."""
     if (kind := metadata_of(model).input_kind) not in (None, "image"):
         raise JitkitError(f"--embed-preprocessing is for images, and {name_of(model)} takes {kind} input.")
-    return infer_preprocessor(model, from_arrays(_picture(224, 224), [0], channels="last"), options, progress)
+    picture, quiet = from_arrays(_picture(224, 224), [0], channels="last"), _Warnings(progress)
+    return infer_preprocessor(model, picture, replace(options, input_kind="image"), quiet)
+
+
+@dataclass
+class _Warnings(Progress):
+    """Drops the choices, whose reasons would speak of data that the user never gave."""
+
+    progress: Progress
+
+    def warn(self, message: str) -> None:
+        self.progress.warn(message)
 
 
 def embed(plain: Runtime, source: Path, file: Path, preprocessor: Preprocessor) -> float:

@@ -105,6 +105,8 @@ def save(
     if embed_preprocessing:
         preprocessor = preprocessor or stated_preprocessor(module, asked, progress)
         _, feeder = preprocessor.embedded()
+        steps = ", ".join(f"{flag} {value}" for flag, value in preprocessor.choices().items())
+        progress.chose("embedded", steps, "the file takes uint8 RGB images, [N, height, width, 3]")
     if example_inputs is None and not input_shapes and preprocessor is not None:
         example_inputs = _example_for(module, preprocessor, bound)
     with tempfile.TemporaryDirectory(prefix=".jitkit-", dir=file.parent) as scratch:
