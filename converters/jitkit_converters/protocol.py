@@ -228,6 +228,10 @@ class Format(Protocol):
         """As `SourceFile.write`, with a `PooledHead` whose scores become the first output."""
         raise self._lacking()
 
+    def write_resized(self, loaded: Loaded, tensors: Mapping[str, Tensor], changes: Any, path: Path) -> None:
+        """As `SourceFile.write`, with a detector's new class `tensors` and its `SizeChanges`. Uses up the module."""
+        raise self._lacking()
+
     def change_dtype(self, source: Path, path: Path, precision: Precision, metadata: str | None) -> list[Finding]:
         """Write `source` again. That is a file that jitkit has saved, in a scratch folder."""
         raise self._lacking()

@@ -19,6 +19,7 @@ from jitkit.probing.inputs import GivenShapes, check_runs, runnable_inputs, seen
 from jitkit.probing.noise import draws_noise, held_noise, held_outputs
 from jitkit.probing.precision import is_rounding
 from jitkit.probing.running import as_inputs, outputs_of
+from jitkit.probing.selection import selects
 from jitkit.runtime.adoption import adopt
 from jitkit.runtime.sessions import SessionForward
 from jitkit.saving.writing import Saved, Verified, write_verified
@@ -95,7 +96,9 @@ def _verify(model: nn.Module, inputs: tuple[Any, ...] | None, target: Format, pa
     before = Difference(0.0, 0.0)
     with suppress(Exception):  # The original may be gone, or be another model by now.
         before = difference(in_runtime(state.path), held_outputs(adopt(target.read(state.path), state.path), on_cpu))
-    if not gap.within(tolerances.TIMES_ROUNDING * before.relative) and not is_rounding(gap, model, inputs):
+    # Where a model picks among its results, as NMS does, the least rounding can change which come out.
+    explained = gap.within(tolerances.TIMES_ROUNDING * before.relative) or selects(model, inputs)
+    if not explained and not is_rounding(gap, model, inputs):
         raise JitkitError(
             f"{path} was not written: in {target.runtime} its outputs differ from torch's by {gap}, and those of the "
             f"original by only {before}. The file holds the model's weights, so the two runtimes treat these "

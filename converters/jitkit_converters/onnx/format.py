@@ -73,6 +73,11 @@ class Onnx(Format):
     def holds_extra_file(self, name: str, content: str | bytes) -> bool:
         return isinstance(content, str)
 
+    def write_resized(self, loaded: Loaded, tensors: Mapping[str, Any], changes: Any, path: Path) -> None:
+        from jitkit_converters.onnx.writeback.resizing import write_resized
+
+        write_resized(loaded, tensors, changes, path)
+
     def write_extra_files(self, path: Path, files: Mapping[str, str | bytes | None]) -> None:
         from jitkit_converters.onnx.writeback.extra_files import write_extra_files
 

@@ -32,6 +32,11 @@ class Pt2(Format):
     def holds_extra_file(self, name: str, content: str | bytes) -> bool:
         return is_entry_name(name) and isinstance(content, str)  # torch.export.load decodes them all.
 
+    def write_resized(self, loaded: Loaded, tensors: Mapping[str, Any], changes: Any, path: Path) -> None:
+        from jitkit_converters.pt2.resizing import write_resized
+
+        write_resized(loaded, tensors, changes, path)
+
     def write_extra_files(self, path: Path, files: Mapping[str, str | bytes | None]) -> None:
         from jitkit_converters.pt2.source_file import write_extra_files
 
