@@ -56,7 +56,9 @@ def test_a_stored_record_of_version_1_opens_whole(fixtures, name):
 @pytest.mark.parametrize("name", ["record-2.onnx", "record-2.pt"])
 def test_a_stored_record_of_version_2_opens_whole(fixtures, name):
     record = metadata_of(jitkit.load(fixtures / "stored" / name))
-    assert record == ModelMetadata(vars(PRESETS["mnist"]), (64,), ("a", "b", "c", "d"), "mse", task="classification")
+    assert record == ModelMetadata(
+        vars(PRESETS["mnist"]), (64,), ("a", "b", "c", "d"), "cross-entropy", None, "image", {"invert": True}
+    )
 
 
 @pytest.mark.parametrize("text", ['{"version": 99}', "{", "[]", '{"version": 1, "classes": [1]}'])

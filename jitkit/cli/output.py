@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -26,20 +27,20 @@ def plain(text: object) -> str:
 
 def say(text: object = "") -> None:
     """A line of the result. With --json it goes to standard error, since standard output is the object's alone."""
-    click.echo(plain(text), err=bool(click.get_current_context().meta.get("json")))
+    click.echo(plain(text), sys.stderr if click.get_current_context().meta.get("json") else sys.stdout)
 
 
 def note(text: object) -> None:
-    click.echo(plain(text), err=True)
+    click.echo(plain(text), sys.stderr)
 
 
 def warn(text: object) -> None:
-    click.echo(click.style("Warning: ", fg="yellow") + plain(text), err=True)
+    click.echo(click.style("Warning: ", fg="yellow") + plain(text), sys.stderr)
 
 
 def show_findings(findings: Iterable[Any]) -> None:
     for finding in findings:
-        click.echo(click.style(f"Finding ({plain(finding.code)}): ", fg="yellow") + plain(finding.message), err=True)
+        click.echo(click.style(f"Finding ({plain(finding.code)}): ", fg="yellow") + plain(finding.message), sys.stderr)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> str:
@@ -63,7 +64,7 @@ def _cell(value: object) -> Text:
 
 def print_json(result: dict[str, Any]) -> None:
     """Numbers that are not finite become null, which JSON has in their place."""
-    click.echo(json.dumps(_finite(result), default=str))
+    click.echo(json.dumps(_finite(result), default=str), sys.stdout)
 
 
 def _finite(value: Any) -> Any:

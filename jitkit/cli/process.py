@@ -1,10 +1,15 @@
 """Process-wide settings. Only the command line makes them; importing jitkit changes none."""
 
 import ctypes
+import io
 import logging
 import os
 import platform
+import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
 
 from jitkit.cli import output
 
@@ -26,8 +31,36 @@ def is_first() -> bool:
     return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
 
 
+@contextmanager
+def outliving_the_log() -> Iterator[None]:
+    """What cannot be printed is dropped: the reader of a pipe may die, a terminal close, or a disk fill up."""
+    streams: list[Any] = [_Lossy(sys.stdout), _Lossy(sys.stderr)]
+    with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
+        yield
+
+
+class _Lossy:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:  # Python would try the rest of the buffer again at exit, and fail the process.
+            with open(os.devnull, "wb") as nothing:
+                os.dup2(nothing.fileno(), self._stream.fileno())
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def route_messages() -> None:
     """The library's log and Python's warnings become plain lines on standard error."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("jitkit")
     logger.handlers, logger.propagate = [_Lines()], False
     logger.setLevel(logging.INFO if is_first() else logging.ERROR)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 @click.option("--report", type=options.FILE, metavar="FILE.html", help="Write a page about the run.")
 @click.option("--tensorboard", type=options.FILE, metavar="DIR", help="Log curves there (needs jitkit[tensorboard]).")
 @data_options
+@process.outliving_the_log()
 @options.reporting
 def command(**arguments: Any) -> dict[str, Any]:
     """Fine-tune MODEL on DATA and save it."""
@@ -56,7 +58,7 @@ def train(
     data_settings: dict[str, Any] | None = None,
     **binding: Any,
 ) -> dict[str, Any]:
-    from jitkit.core.atomic import check_writable
+    from jitkit.core.atomic import check_writable, side_files
     from jitkit.core.state import metadata_of
     from jitkit.data.reading import load_data
     from jitkit.data.settings import recorded_reading
@@ -65,15 +67,19 @@ def train(
     from jitkit.reports.curves import logged_to
     from jitkit.reports.page import write_report
     from jitkit.training import distributed
+    from jitkit.training.checkpoint import FILE_NAME
     from jitkit.training.job import Request
     from jitkit.training.tuning import tune
 
     first, console = process.is_first(), Console()
     with distributed.joined(device) as chosen, logged_to(tensorboard if first else None) as log:
         loaded = load(model, chosen)
-        distributed.from_first(lambda: check_writable(target, sparing=(data,)))
+        named = [Path(value) for value in (binding.get("tokenizer"), (data_settings or {}).get("labels")) if value]
+        beside = [folder / "tokenizer.json" for folder in (model.parent, model.parent / os.pardir)]
+        inputs = (data, *named, *beside, *side_files(model), *([checkpoint_dir / FILE_NAME] if checkpoint_dir else []))
+        distributed.from_first(lambda: check_writable(target, sparing=inputs))
         if report is not None:
-            distributed.from_first(lambda: check_writable(report, sparing=(model, data, target)))
+            distributed.from_first(lambda: check_writable(report, sparing=(model, target, *inputs)))
         if first:
             output.show_findings(findings_of(loaded))
         splits = load_data(data, **(data_settings or {}), recorded=recorded_reading(metadata_of(loaded)))
@@ -97,7 +103,7 @@ def _show(tuned: Tuned, report: Path | None) -> None:
     saved, history, after = tuned.saved, tuned.history, tuned.after.result
     output.show_findings(saved.findings)
     if history.best_epoch:
-        why = "the last" if history.initial is None else "the best by validation"
+        why = "the last" if history.epochs[-1].val_loss is None else "the best by validation"
         output.say(f"Kept epoch {history.best_epoch}, {why}" + ("; stopped early." if history.stopped_early else "."))
     checked = f", checked in {saved.runtime} (largest difference {saved.max_abs_diff:.2g})" if saved.runtime else ""
     output.say(f"Saved {saved.path}{checked}.")

@@ -1,7 +1,10 @@
 """Running a module and leaving no trace of it."""
 
+import copy
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -9,7 +12,7 @@ from torch import Tensor, nn
 
 from jitkit.core.devices import device_of, forked_random
 from jitkit.core.state import ATTRIBUTE, STREAMS, find_state
-from jitkit_converters.torch_compat import own_buffers, tree_leaves
+from jitkit_converters.torch_compat import has_hooks, own_buffers, tree_leaves
 
 _NO_STATE = frozenset({*vars(nn.Module()), ATTRIBUTE, STREAMS})
 
@@ -44,12 +47,37 @@ def unchanged(module: nn.Module) -> Iterator[None]:
             yield
     finally:
         for container, content in zip(containers, contents, strict=True):
-            container.clear()
-            container.update(content) if isinstance(container, dict) else container.extend(content)
-        for tensor, copy in copies:
+            _restore(container, content)
+        for tensor, before in copies:
             # Writing an equal value would still invalidate a backward pass that the caller has under way.
-            if tensor.layout == torch.strided and not torch.equal(tensor, copy):
-                tensor.data = copy
+            if tensor.layout == torch.strided and not torch.equal(tensor, before):
+                tensor.data = before
+
+
+def _restore(container: Any, content: Any) -> None:
+    """Never empty on the way, since another thread may be reading it."""
+    if isinstance(container, list):
+        container[:] = content
+        return
+    for key in container.keys() - content.keys():
+        del container[key]
+    if list(container) != list(content):
+        container.clear()
+    container.update(content)
+
+
+def apart_from_threads(module: nn.Module) -> nn.Module:
+    """Where other threads may be calling `module`: a copy with the same parameters, which tracing may change freely.
+
+    Hooks and functions would still refer to the original, so a module that holds some is given as it is.
+    """
+    parts = list(module.modules())
+    functions = (isinstance(value, FunctionType) for part in parts for value in vars(part).values())
+    if threading.active_count() == 1 or any(map(has_hooks, parts)) or any(functions):
+        return module
+    with suppress(Exception):  # A user's module may hold anything.
+        return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+    return module
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Logging a run to TensorBoard."""
 
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from jitkit.core.results import Epoch
@@ -25,10 +26,17 @@ def logged_to(folder: Path | None) -> Iterator[Callable[[Epoch], None] | None]:
 
     def log(epoch: Epoch) -> None:
         metrics = {f"val_{name}": value for name, value in epoch.metrics.items()}
-        for name, value in ({"loss": epoch.loss, "val_loss": epoch.val_loss, "lr": epoch.lr} | metrics).items():
-            if value is not None:
-                writer.add_scalar(name, value, epoch.epoch)
-        writer.flush()
+        values = {"loss": epoch.loss, "val_loss": epoch.val_loss, "lr": epoch.lr} | metrics
+        try:
+            for name, value in values.items():
+                if value is not None:
+                    writer.add_scalar(name, value, epoch.epoch)
+            writer.flush()
+        except OSError as error:
+            warnings.warn(f"Cannot log to {folder}: {error.strerror}. The run goes on.", stacklevel=1)
 
-    with writer:
+    try:
         yield log
+    finally:
+        with suppress(OSError):
+            writer.close()

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from jitkit.core.autograd import backward_nodes
 from jitkit.core.isolation import unchanged
 from jitkit.core.state import find_state
-from jitkit_converters.torch_compat import BackwardCFunction, find_schema, has_hooks, make_fx
+from jitkit_converters.torch_compat import BackwardCFunction, exclusive, find_schema, has_hooks, make_fx
 
 
 def trace(model: nn.Module, forward: Callable[..., Any], example: tuple[Any, ...]) -> fx.GraphModule | None:
@@ -29,7 +29,7 @@ def trace(model: nn.Module, forward: Callable[..., Any], example: tuple[Any, ...
         results.append(forward(*inputs))
         return results[0]
 
-    with unchanged(model), warnings.catch_warnings():
+    with exclusive(tracing=True), unchanged(model), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         before = _attributes(model)
         try:

@@ -18,6 +18,7 @@ from jitkit.tasks.batches import Batches, SplitBatches
 from jitkit.training.head_cache import cache_head_inputs
 from jitkit.training.network import Network
 from jitkit.training.recipe import Recipe
+from jitkit_converters.torch_compat import exclusive
 
 Forward = Callable[..., Any]
 
@@ -35,6 +36,7 @@ class Paths:
     """Whether whole steps are to be replayed as CUDA graphs."""
 
 
+@exclusive()
 def accelerate(network: Network, train: Batches, val: Batches | None, recipe: Recipe, channels_last: bool) -> Paths:
     """With `channels_last`, weights may change their layout in memory while an epoch runs."""
     graphs = GraphCache(network.model, network.plain, recipe.fast and recipe.precision != "fp16" and not recipe.compile)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -56,8 +55,6 @@ def prepare_folder(folder: Path) -> None:
     except OSError as error:
         raise JitkitError(f"Cannot make the checkpoint folder {folder}: {error.strerror}.") from error
     check_writable(folder / FILE_NAME)
-    for leftover in folder.glob(f".jitkit-*/{FILE_NAME}"):  # From a run that was killed while it wrote.
-        shutil.rmtree(leftover.parent, ignore_errors=True)
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:

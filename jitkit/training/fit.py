@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from jitkit.adapt.usage import requiring_grad
+from jitkit.core.atomic import owned
 from jitkit.core.devices import device_of, explaining_memory, forked_random, made_current
 from jitkit.core.isolation import state_kept
 from jitkit.core.progress import Progress, Silent
@@ -68,10 +69,10 @@ def fit(
         request = Request(recipe, options, folder, progress, own is not None)
         if settings.get("val_fraction") and val is None and isinstance(sources.get("train"), Loader):
             progress.warn("val_fraction holds nothing out of a DataLoader. Give validation data as val.")
-        stored = stored_run(request, resume)
-        job = prepare(model, sources, request, stored)
-        check_same_run(job, stored)
-        history, task = run(job, stored, own, callback), job.binding.task
+        with stored_run(request, resume) as stored:
+            job = prepare(model, sources, request, stored)
+            check_same_run(job, stored)
+            history, task = run(job, stored, own, callback), job.binding.task
     if history.start != "solved head" and (message := kept_start(history, task)):
         progress.warn(message)
     if history.validation and (message := ended_at_chance(history, task, history.validation)):
@@ -79,25 +80,29 @@ def fit(
     return history
 
 
-def stored_run(request: Request, resume: bool) -> Checkpoint | None:
-    """The checkpoint to go on from. An unfinished run is never overwritten."""
+@contextmanager
+def stored_run(request: Request, resume: bool) -> Iterator[Checkpoint | None]:
+    """The checkpoint to go on from. The folder is this run's alone, and an unfinished run is never overwritten."""
     folder = request.folder
     if folder is None:
         if resume:
             raise JitkitError("--resume needs the --checkpoint-dir of the run to go on with.")
-        return None
+        yield None
+        return
 
     def read() -> Checkpoint | None:
         prepare_folder(folder)
+        held.enter_context(owned(folder))
         stored = read_checkpoint(folder)
         if stored is not None and not resume and not stored.position.finished:
             raise JitkitError(f"{folder} holds an unfinished run. Go on with --resume, or name another folder.")
         return stored if resume else None
 
-    stored: Checkpoint | None = distributed.from_first(read)
-    if resume and stored is None:
-        request.progress.warn(f"{folder} holds no checkpoint yet, so the run starts from the beginning.")
-    return stored
+    with ExitStack() as held:
+        stored: Checkpoint | None = distributed.from_first(read)
+        if resume and stored is None:
+            request.progress.warn(f"{folder} holds no checkpoint yet, so the run starts from the beginning.")
+        yield stored
 
 
 def check_same_run(job: Job, stored: Checkpoint | None) -> None:

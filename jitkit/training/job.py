@@ -27,6 +27,7 @@ from jitkit.training.network import Network
 from jitkit.training.rate import is_untrained
 from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.torch_compat import exclusive
 
 STRATIFIED = "stratified folds"
 
@@ -62,6 +63,7 @@ class Request:
     own_optimizer: bool = False
 
 
+@exclusive()
 def prepare(model: nn.Module, given: Mapping[str, Source], request: Request, stored: Checkpoint | None = None) -> Job:
     """`given` has the data by the name of its split. A run that resumes `stored` keeps the choices made for that."""
     if "train" not in given:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import math
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
-from threading import Event
 
 import torch
 from torch import Tensor
@@ -21,11 +21,13 @@ from jitkit.training import distributed
 from jitkit.training.acceleration import Paths
 from jitkit.training.checkpoint import Checkpoint, Position, differences, write_checkpoint
 from jitkit.training.history import DivergedError, History
-from jitkit.training.interrupts import deferred_interrupt
+from jitkit.training.interrupts import Interrupt, Interrupted, deferred_interrupt
 from jitkit.training.job import Job
 from jitkit.training.optimizers import rate_factor
 from jitkit.training.selection import is_best
 from jitkit.training.step import Stepper
+from jitkit_converters.errors import JitkitError
+from jitkit_converters.torch_compat import exclusive
 
 Callback = Callable[[Epoch], object]
 
@@ -43,7 +45,7 @@ class Loop:
         self._best = _copied(self._network.state())
         self._initial: Evaluation | None = None
         self._kept: Evaluation | None = None
-        self._saved_at = time.monotonic()
+        self._saved_at, self._unsaved = time.monotonic(), ""
         self._choices = {
             "fast paths": list(paths.choices),
             "device": self._device.type,
@@ -62,7 +64,7 @@ class Loop:
                 while not self._position.finished:
                     self._train_epoch(interrupt)
                     self._close_epoch()
-                    self._stop_if(self._anyone(interrupt.is_set()))
+                    self._stop_if(self._anyone(bool(interrupt.number)), interrupt)
         except DivergedError:
             _put(self._best, self._network.state())
             raise
@@ -70,7 +72,7 @@ class Loop:
             _put(self._best, self._network.state())
         return self._history()
 
-    def _train_epoch(self, interrupt: Event) -> None:
+    def _train_epoch(self, interrupt: Interrupt) -> None:
         position, steps = self._position, self._job.steps_per_epoch
         number = len(position.epochs) + 1
         self._network.run = self._paths.train
@@ -80,14 +82,15 @@ class Loop:
         unseen = torch.zeros(2, device=self._device)
         self._job.progress.step(number, position.step, steps)
         for batches in self._steps(number):
-            seed_devices(_mixed(self._recipe.seed, number, position.step, self._shard.rank), self._device)
             factor = rate_factor(self._recipe, (number - 1) * steps + position.step, steps)
-            loss, weight = self._stepper(batches, factor)
+            with exclusive():
+                seed_devices(_mixed(self._recipe.seed, number, position.step, self._shard.rank), self._device)
+                loss, weight = self._stepper(batches, factor)
             unseen[0] += loss
             position.step += 1
             position.weight_sum += weight
             if self._device.type == "cpu" or position.step % _GPU_STEPS_BETWEEN_LOOKS == 0 or position.step == steps:
-                unseen[1].fill_(interrupt.is_set())
+                unseen[1].fill_(bool(interrupt.number))
                 loss_sum, interrupted = distributed.summed(unseen).tolist()
                 unseen.zero_()
                 position.loss_sum += loss_sum
@@ -96,7 +99,7 @@ class Loop:
                     raise self._diverged(f"The loss became {loss_sum}")
                 if interrupted or time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
                     self._save()
-                self._stop_if(bool(interrupted))
+                self._stop_if(bool(interrupted), interrupt)
             self._job.progress.step(number, position.step, steps)
 
     def _steps(self, number: int) -> Iterator[list[Batch]]:
@@ -115,8 +118,8 @@ class Loop:
         seconds = position.seconds + time.perf_counter() - started
         rate = self._stepper.rate * rate_factor(self._recipe, number * steps - 1, steps)
         epoch = Epoch.of(number, position.loss_sum / (position.weight_sum or 1), result, seconds, rate)
-        best = position.best_epoch
-        if is_best([*position.epochs, epoch], best, self._initial, self._job.train.task.monitor):
+        best, anneals = position.best_epoch, self._recipe.schedule in ("one-cycle", "cosine")
+        if is_best([*position.epochs, epoch], best, self._initial, self._job.train.task.monitor, anneals):
             best, self._kept = number, result
             _put(self._network.state(), self._best)
         done = number == self._recipe.epochs or number - best >= (self._recipe.patience or math.inf)
@@ -131,22 +134,30 @@ class Loop:
     def _validate(self) -> Evaluation | None:
         if (val := self._job.val) is None:
             return None
-        with evaluating(self._network.model):
+        with exclusive(), evaluating(self._network.model):
             return distributed.result_of(accumulate(self._paths.val, val.epoch(), val.task), self._device)
 
     def _anyone(self, flag: bool) -> bool:
         return bool(distributed.summed(torch.tensor(int(flag), device=self._device)))
 
-    def _stop_if(self, interrupted: bool) -> None:
+    def _stop_if(self, interrupted: bool, interrupt: Interrupt) -> None:
         if interrupted:
-            raise KeyboardInterrupt(f"Interrupted. The run is saved in {self._job.folder}: go on with --resume.")
+            saved = f"The run is saved in {self._job.folder}: go on with --resume."
+            raise Interrupted(f"Interrupted. {self._unsaved or saved}", interrupt.number or signal.SIGINT)
 
     def _save(self) -> None:
         if self._job.folder is not None and self._shard.rank == 0:
             moments, values = self._stepper.state()
             tensors = {"weights": self._network.state(), "best": self._best, "optimizer": moments}
             checkpoint = Checkpoint(self._job.identity, self._choices, self._position, tensors, values)
-            write_checkpoint(self._job.folder, checkpoint)
+            try:
+                write_checkpoint(self._job.folder, checkpoint)
+            except JitkitError as error:
+                if not self._unsaved:
+                    self._job.progress.warn(f"{error} The run goes on, and tries again at the next checkpoint.")
+                self._unsaved = str(error)
+            else:
+                self._unsaved = ""
         self._saved_at = time.monotonic()
 
     def _resume(self, checkpoint: Checkpoint) -> None:

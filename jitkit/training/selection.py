@@ -8,11 +8,13 @@ _UNDECIDED_SAMPLES = 2
 _SMALL_FOLD = 1000
 
 
-def is_best(epochs: Sequence[Epoch], best: int, start: Evaluation | None, monitor: Metric | None) -> bool:
+def is_best(
+    epochs: Sequence[Epoch], best: int, start: Evaluation | None, monitor: Metric | None, anneals: bool
+) -> bool:
     """Whether the last of `epochs` takes the place of epoch `best`. Without validation, it does.
 
-    A lead of up to two samples decides nothing, and the validation loss does. An epoch never replaces the start with
-    a lower metric.
+    A lead of up to two samples decides nothing, and the validation loss does. Under a rate that `anneals`, the
+    later epoch wins such a tie. An epoch never replaces the start with a lower metric.
     """
     last = epochs[-1]
     if start is None or last.val_loss is None:
@@ -25,4 +27,4 @@ def is_best(epochs: Sequence[Epoch], best: int, start: Evaluation | None, monito
     if not best or not margin or start.samples >= _SMALL_FOLD:
         return last.beats(kept, monitor)
     behind, kept_behind = (max(other.gain(each, monitor) for other in epochs) for each in (last, kept))
-    return behind < margin and (kept_behind > margin or last.beats(kept, None))
+    return behind < margin and (anneals or kept_behind > margin or last.beats(kept, None))

@@ -21,12 +21,14 @@ from jitkit.inference.evaluation import Measured, measure_source
 from jitkit.inference.runtimes import Runtime, open_runtime
 from jitkit.saving import Saved, check_conversion, check_target, save
 from jitkit.training import distributed
+from jitkit.training.checkpoint import Checkpoint
 from jitkit.training.endings import ended_at_chance, kept_start
 from jitkit.training.fit import check_same_run, run, stored_run
 from jitkit.training.history import DivergedError, History
 from jitkit.training.job import Job, Request, prepare, stratifies
 from jitkit.training.loop import Callback
 from jitkit.training.recipe import BATCH_SIZE
+from jitkit.training.replacing import for_the_result, is_own_result, noted_in_checkpoint, stored_start
 from jitkit_converters.errors import JitkitError
 
 _TEST_FRACTION = 0.1
@@ -73,9 +75,30 @@ def tune(
     model: nn.Module, data: Data, output: Path, request: Request, resume: bool, callback: Callback | None = None
 ) -> Tuned | None:
     """None in every process but the first, which alone writes."""
-    first = distributed.this_shard().rank == 0
     distributed.from_first(lambda: check_target(model, output))
-    stored = stored_run(request, resume)
+    with stored_run(request, resume) as stored:
+        if stored is not None and is_own_result(model, output, stored):
+            return _finished(model, data, output, request, stored)
+        return _tuned(model, data, output, request, stored, callback)
+
+
+def _finished(model: nn.Module, data: Data, output: Path, request: Request, stored: Checkpoint) -> Tuned | None:
+    """Measures the result of a run again, and changes nothing."""
+    request, comparable = for_the_result(request, stored)
+    job = prepare(model, _sources(data, request, stratifies(stored)), request, comparable)
+    check_same_run(job, comparable)
+    if distributed.this_shard().rank:
+        return None
+    saved, position = Saved(output, state_of(model).format, None, None), stored.position
+    history = History(tuple(position.epochs), position.best_epoch, None, job.recipe, start=stored.identity["the start"])
+    after, note = _measure_saved(model, saved, job), f"The run had finished, and {output.name} is its result already."
+    return Tuned(saved, history, stored_start(stored, after.result.legend), after, None, (note,))
+
+
+def _tuned(
+    model: nn.Module, data: Data, output: Path, request: Request, stored: Checkpoint | None, callback: Callback | None
+) -> Tuned | None:
+    first = distributed.this_shard().rank == 0
     job = prepare(model, _sources(data, request, stratifies(stored)), request, stored)
     check_same_run(job, stored)
     distributed.from_first(lambda: check_conversion(model, output))
@@ -90,7 +113,8 @@ def tune(
         history, diverged = error.history, str(error)
     if before is None:
         return None
-    saved = _save_or_rescue(model, output, request.folder)
+    with noted_in_checkpoint(model, output, request.folder, before):
+        saved = _save_or_rescue(model, output, request.folder)
     after, task = _measure_saved(model, saved, job), job.binding.task
     on_val = _ON_VALIDATION if job.val is not None and _reports_on_validation(data, stratifies(stored)) else None
     endings = (kept_start(history, task), ended_at_chance(history, task, after.result))

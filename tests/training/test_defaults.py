@@ -69,8 +69,14 @@ def test_two_samples_of_a_small_fold_decide_nothing(results, kept):
     start, epochs, best = Evaluation(0.9, 0.5, 50, metrics={"accuracy": 0.9}), [], 0
     for number, (right, loss) in enumerate(results, 1):
         epochs.append(Epoch(number, 0.0, right / 50, loss, 0.0, 0.0))
-        best = number if is_best(epochs, best, start, ACCURACY) else best
+        best = number if is_best(epochs, best, start, ACCURACY, anneals=False) else best
     assert best == kept
+
+
+def test_the_later_epoch_wins_a_near_tie_when_the_rate_anneals():
+    start = Evaluation(0.9, 0.5, 50, metrics={"accuracy": 0.9})
+    epochs = [Epoch(1, 0.0, 0.98, 0.2, 0.0, 0.0), Epoch(2, 0.0, 0.96, 0.3, 0.0, 0.0)]
+    assert is_best(epochs, 1, start, ACCURACY, anneals=True) and not is_best(epochs, 1, start, ACCURACY, anneals=False)
 
 
 def test_a_harmful_run_saves_its_start_and_says_so_last(tmp_path):

@@ -61,7 +61,7 @@ def loopback_only(monkeypatch):
 
 
 @posix
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
 def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, stop, status):
     data = bars_file(tmp_path / "d.npz", side=28)
     train = [
@@ -89,9 +89,52 @@ def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, stop, status):
 
 
 class StopAt(jitkit.Progress):
+    def __init__(self, number=signal.SIGINT):
+        self.number = number
+
     def step(self, epoch, done, total):
         if (epoch, done) == (2, 1):
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(self.number)
+
+
+@posix
+def test_a_closed_terminal_saves_the_run_unless_it_is_under_nohup(tmp_path):
+    def fit():
+        model = jitkit.load(mlp_file(tmp_path / "m.onnx"))
+        return jitkit.fit(model, bars_split(), checkpoint_dir=tmp_path, resume=True, progress=StopAt(signal.SIGHUP))
+
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        with pytest.raises(KeyboardInterrupt, match="--resume"):
+            fit()
+        assert len(read_checkpoint(tmp_path).position.epochs) == 1
+        (tmp_path / FILE_NAME).unlink()
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        assert len(fit().epochs) == 5
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+def test_a_checkpoint_folder_has_one_owner(tmp_path):
+    def fit(**settings):
+        jitkit.fit(jitkit.load(mlp_file(tmp_path / "m.onnx")), bars_split(), checkpoint_dir=tmp_path, **settings)
+
+    with pytest.raises(jitkit.JitkitError, match="Another run is using"):
+        fit(callback=lambda epoch: fit(resume=True))
+    fit(resume=True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--new-head"], ["--lora", 2, "--lr", 0.01]])
+def test_a_requeued_run_whose_output_replaced_its_input_succeeds(tmp_path, flags):
+    model, data = mlp_file(tmp_path / "m.onnx", 6), bars_file(tmp_path / "d.npz")
+    train = ["train", model, data, "-o", model, "--checkpoint-dir", tmp_path / "state", "--resume", *flags]
+    first, saved = run_json(*train), model.read_bytes()
+    again = run_json(*train)
+    assert model.read_bytes() == saved
+    assert all(again[key] == first[key] for key in ("metrics", "initial_metrics", "best_epoch", "epochs", "lr"))
+    assert "--epochs was 5" in run_json(*train, "--epochs", 6, status=1)["error"]
+    mlp_file(model, 7)
+    assert "another run" in run_json(*train, status=1)["error"]
 
 
 @pytest.mark.parametrize("settings", [{"lora": 2}, {"head_only": True}, {"optimizer": "sgd", "accumulate": 2}, None])
@@ -137,6 +180,17 @@ def test_a_stored_checkpoint_resumes(fixtures, tmp_path, version):
     model = jitkit.load(stored / "start.onnx")
     history = jitkit.fit(model, stored / "bars.npz", checkpoint_dir=tmp_path, resume=True, **STORED_SETTINGS)
     assert len(first) == 1 and history.epochs[0] == first[0]
+    ending = jitkit.load(stored / f"record-{version}.onnx")
+    torch.testing.assert_close(model.state_dict(), ending.state_dict(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:The last bits")
+def test_a_checkpoint_of_version_1_keeps_the_choices_that_it_was_started_with(fixtures, tmp_path):
+    stored = fixtures / "stored"
+    shutil.copy(stored / "checkpoint-1.safetensors", tmp_path / FILE_NAME)
+    model = jitkit.load(stored / "start.onnx")
+    recipe = jitkit.fit(model, stored / "bars.npz", checkpoint_dir=tmp_path, resume=True, epochs=2).recipe
+    assert (recipe.lr, recipe.batch_size, recipe.schedule) == (0.01, 16, "cosine")
     torch.testing.assert_close(
         model.state_dict(), jitkit.load(stored / "record-1.onnx").state_dict(), rtol=0, atol=1e-4
     )

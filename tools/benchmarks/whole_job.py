@@ -2,8 +2,8 @@
 
     python -m tools.benchmarks.whole_job ../shared
 
-It trains reference_untrained.pt on 10,240 images of MNIST for two epochs and measures 1,000 more. Needs a torch that has
-torch.jit.load.
+It trains reference_untrained.pt on 10,240 images of MNIST for two epochs and measures 1,000 more. Needs a torch that
+has torch.jit.load.
 """
 
 import statistics

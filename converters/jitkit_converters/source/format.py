@@ -22,6 +22,11 @@ class Source(Format):
     def weights_file(self, path: Path) -> Path:
         return path.with_suffix(".safetensors")
 
+    def publish(self, staged: Path, target: Path) -> None:
+        from jitkit_converters.source.publishing import publish
+
+        publish(staged, target)
+
     def open_runtime(self, path: Path, hold_noise: bool = False) -> Any:
         with torch.random.fork_rng([]):
             return runpy.run_path(str(path))["load"]()

@@ -13,6 +13,7 @@ from jitkit_converters.source import idioms
 from jitkit_converters.source.attention import use_stock_attention
 from jitkit_converters.source.classes import class_lines
 from jitkit_converters.source.layers import use_stock_layers
+from jitkit_converters.source.publishing import WEIGHTS
 from jitkit_converters.source.scopes import split_into_calls
 from jitkit_converters.source.tree import module_tree
 
@@ -47,7 +48,7 @@ def write(capture: Capture, path: Path, metadata: str | None, *, keep_names: boo
 
 def _loader(name: str, constants: list[str]) -> list[str]:
     lines = [
-        'def load(path=Path(__file__).with_suffix(".safetensors")):',
+        f"def load(path={WEIGHTS}):",
         f"    model = {name}()",
         "    weights = load_file(path)",
     ]

@@ -1,5 +1,7 @@
 """Changes to torch itself, each for the length of a `with` block."""
 
+import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -8,6 +10,7 @@ import torch
 from torch import SymBool, Tensor, fx, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import detect_fake_mode
+from torch.fx._symbolic_trace import _Patcher
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._python_dispatch import _disable_current_modes
@@ -15,6 +18,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from jitkit_converters.torch_compat.private import DisableTorchFunction, FakeTensor, OpOverload, is_data_dependent
 
 _CALL, _GETATTR, _TOLIST = nn.Module.__call__, nn.Module.__getattr__, FakeTensor.tolist
+_PATCH_METHOD = _Patcher.patch_method
+_TORCH = threading.RLock()
 
 
 @contextmanager
@@ -25,6 +30,27 @@ def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def exclusive(tracing: bool = False) -> Iterator[None]:
+    """One thread at a time, for work that needs torch's process-wide state: its tracers, and its generator.
+
+    A tracer replaces methods of nn.Module for all threads. With `tracing`, the others keep the real ones.
+    """
+    owner = threading.get_ident()
+
+    def patch_here(patcher: Any, cls: type, name: str, new: Callable[..., Any], *more: Any, **named: Any) -> None:
+        old = getattr(cls, name)
+
+        @functools.wraps(new)
+        def by_thread(*args: Any, **kwargs: Any) -> Any:
+            return (new if threading.get_ident() == owner else old)(*args, **kwargs)
+
+        _PATCH_METHOD(patcher, cls, name, by_thread, *more, **named)
+
+    with _TORCH, _patched(_Patcher, "patch_method", patch_here) if tracing else nullcontext():
+        yield
 
 
 @contextmanager

@@ -25,8 +25,9 @@ def publish(staged: Path, target: Path) -> None:
     names = {part.name: _free_name(part.name, target, old, single=len(parts) == 1) for part in parts}
     if any(name != final for name, final in names.items()):
         _rewrite(staged, staged, names)
-    for path in (staged, *parts):
-        _flush(path)
+    for part in parts:
+        if target.with_name(names[part.name]).is_file():
+            shutil.copymode(target.with_name(names[part.name]), part)
     if old.intersection(names.values()):
         _publish_interim(staged, target, {final: staged.with_name(name) for name, final in names.items()})
     for part in parts:
@@ -41,10 +42,10 @@ def _publish_interim(staged: Path, target: Path, parts: dict[str, Path]) -> None
     passing = {name: f"{target.name}{_INTERIM}{secrets.token_hex(4)}-{name}" for name in parts}
     interim = staged.with_name(f"{staged.name}{_INTERIM}model")
     _rewrite(staged, interim, passing)
-    _flush(interim)
     for name, part in parts.items():
         # A hard link would cost nothing, but onnx refuses a side file that has two.
         _flush(shutil.copyfile(part, staged.with_name(passing[name])))
+        shutil.copymode(part, staged.with_name(passing[name]))
     for name in passing.values():
         os.replace(staged.with_name(name), target.with_name(name))
     os.replace(interim, target)
@@ -99,9 +100,12 @@ def _mentions(path: Path, text: str) -> bool:
 
 
 def _rewrite(source: Path, destination: Path, renamed: dict[str, str]) -> None:
-    model = protos.parse(source)
+    model, mode = protos.parse(source), source.stat().st_mode
+    destination.unlink(missing_ok=True)  # It may be read-only by now.
     external_data.relocate(model, renamed)
     destination.write_bytes(model.SerializeToString())
+    _flush(destination)
+    destination.chmod(mode)
 
 
 def _flush(path: Path) -> None:
