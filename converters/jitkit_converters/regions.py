@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 
 def _neighbours(start: float, extent: float, bins: int, ratio: int, size: int, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,6 +41,7 @@ def roi_align(
     return torch.stack(pooled) if pooled else x.new_zeros(0, x.shape[1], output_height, output_width)
 
 
+@wrap_torch_function(lambda low, *rest: (low,))  # So that a function mode sees that a model has NMS.
 def survivors(low: Tensor, high: Tensor, candidates: Tensor, most: int, threshold: float) -> list[int]:
     areas, kept = (high - low).prod(-1), list[int]()
     while len(candidates) and len(kept) < most:

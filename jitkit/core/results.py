@@ -78,11 +78,16 @@ class Evaluation:
         shown = {metric.label: format(self.metrics[metric.name], metric.format) for metric in self.legend}
         if self.top_k_accuracy is not None and 1 < (self.top_k or 0) < len(self.classes):
             shown[f"top-{self.top_k} accuracy"] = f"{self.top_k_accuracy:.2%}"
-        return shown | {"loss": f"{self.loss:.4g}"}
+        return shown | ({"loss": f"{self.loss:.4g}"} if self._has_loss else {})
 
     def headline(self) -> str:
         first = [metric.shown(self.metrics[metric.name]) for metric in self.legend[:1]]
-        return ", ".join([*first, f"loss {self.loss:.4g}"])
+        return ", ".join([*first, *[f"loss {self.loss:.4g}"] * self._has_loss])
+
+    @property
+    def _has_loss(self) -> bool:
+        """A detector's final boxes have metrics, and no loss."""
+        return not (math.isnan(self.loss) and self.legend and not self.not_finite)
 
     def as_json(self) -> dict[str, Any]:
         unlisted: dict[str, Any] = {"mistakes": (), "legend": (), "details": None}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,28 @@ def class_lists(model: nn.Module) -> Iterator[tuple[str, tuple[str, ...]]]:
             names = _names(document.get(key))
             if not all(re.fullmatch(r"(label|class)?[_ ]?\d+", name, re.IGNORECASE) for name in names):
                 yield source, names
+
+
+def rename_classes(files: dict[str, str | bytes], renamed: Mapping[tuple[str, ...], tuple[str, ...]]) -> None:
+    """Where a model's extra files list old names, they get the new ones, in the same form."""
+
+    def changed(value: Any) -> Any:
+        if (new := renamed.get(_names(value))) is None:
+            return value
+        if isinstance(value, dict):
+            by_name = all(type(each) is int for each in value.values())
+            return {name: k for k, name in enumerate(new)} if by_name else dict(enumerate(new))
+        return list(new) if isinstance(value, list) else ("\n" if "\n" in value.strip() else ",").join(new)
+
+    for name, text in list(files.items()):
+        old = _parsed(text) if isinstance(text, str) else None
+        new = changed(old) if name in _LABEL_KEYS or _LABEL_FILE.fullmatch(name.lower()) else old
+        if new is old and isinstance(old, dict):
+            lists = {key: changed(old[key]) for key in _LABEL_KEYS if key in old}
+            counts = {"nc": len(_names(each)) for key, each in lists.items() if "nc" in old and each is not old[key]}
+            new = old | lists | counts
+        if new != old:
+            files[name] = new if isinstance(new, str) else repr(new) if text == repr(old) else json.dumps(new)
 
 
 def model_behind(module: nn.Module) -> nn.Module:

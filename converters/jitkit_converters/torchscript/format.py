@@ -39,6 +39,11 @@ class TorchScript(Format):
     def holds_extra_file(self, name: str, content: str | bytes) -> bool:
         return is_entry_name(name)
 
+    def write_resized(self, loaded: Loaded, tensors: Mapping[str, Any], changes: Any, path: Path) -> None:
+        from jitkit_converters.torchscript.writeback.resizing import write_resized
+
+        write_resized(loaded, tensors, changes, path)
+
     def write_extra_files(self, path: Path, files: Mapping[str, str | bytes | None]) -> None:
         from jitkit_converters.torchscript.writeback.extra_files import write_extra_files
 
