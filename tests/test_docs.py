@@ -15,6 +15,7 @@ from jitkit.tasks.kinds import TASKS
 from jitkit.training.recipe import Recipe
 from tests.support import command_page
 from tests.support.samples import DIGITS, bars, onnx_file, run
+from tests.support.text_samples import write_text_files
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "SECURITY.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,6 +48,7 @@ def write_the_readers_files(folder):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     write_the_readers_files(tmp_path)
+    write_text_files(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("jitkit_converters.onnx.ops.registry.OPERATORS", copied_operators())
