@@ -12,9 +12,10 @@ from jitkit.data.images import LUMA
 from jitkit.data.split import Split
 from jitkit.modalities.image.layout import Layout
 from jitkit.modalities.image.normalization import PRESETS
-from jitkit.modalities.protocol import Draws, Prepared, Preprocessor
+from jitkit.modalities.protocol import Draws, Inputs, Prepared, Preprocessor
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.protocol import ImageSteps
+from jitkit_converters.torch_compat import tree_map_only
 
 if TYPE_CHECKING:
     from jitkit.modalities.image.preprocessor import ImagePreprocessor
@@ -25,7 +26,7 @@ _NOT_RESIZED = (
 )
 
 
-def embedded(own: ImagePreprocessor) -> tuple[ImageSteps, Preprocessor]:
+def embedded(own: ImagePreprocessor, resizes: bool = True) -> tuple[ImageSteps, Preprocessor]:
     layout, resize, (channels, height, width) = own.layout, own.resize, own.layout.image
     if channels not in (1, 3):
         raise JitkitError(f"The model takes {channels} channels, which an RGB image cannot give.")
@@ -42,7 +43,7 @@ def embedded(own: ImagePreprocessor) -> tuple[ImageSteps, Preprocessor]:
     invert, transpose = bool(own.reading.get("invert")), bool(own.reading.get("transpose"))
     resized = resize.uncropped((height, width)) if resize.rule != "letterbox" else (height, width)
     steps = ImageSteps(
-        size=None if any_size else (height, width),
+        size=None if any_size or not resizes else (height, width),
         resized=resized,
         rule=resize.rule,
         interpolation=resize.interpolation,
@@ -66,7 +67,7 @@ def embedded(own: ImagePreprocessor) -> tuple[ImageSteps, Preprocessor]:
         normalization=PRESETS["raw"],
         resize=replace(resize, fraction=1.0),
         channel_order="rgb",
-        doubts=(*own.doubts, *filter(None, [_NOT_RESIZED if any_size else layout.doubt])),
+        doubts=(*own.doubts, *filter(None, [_NOT_RESIZED if any_size and resizes else layout.doubt])),
     )
     return steps, _Feeder(feeder, steps)
 
@@ -91,8 +92,14 @@ class _Feeder(Preprocessor):
 
     def __call__(self, raw: Any, draws: Draws | None = None) -> Prepared:
         prepared = self.images(raw)
-        pixels = 255 - prepared.inputs[0] if self.steps.invert else prepared.inputs[0]
-        return replace(prepared, inputs=(pixels.transpose(1, 2).contiguous() if self.steps.transpose else pixels,))
+        return replace(prepared, inputs=tree_map_only(Tensor, self._as_stored, prepared.inputs))
+
+    def inputs(self, split: Split, positions: Tensor, device: torch.device) -> Inputs:
+        return tuple(map(self._as_stored, self.images.inputs(split, positions, device)))
+
+    def _as_stored(self, pixels: Tensor) -> Tensor:
+        pixels = 255 - pixels if self.steps.invert else pixels
+        return pixels.transpose(1, 2).contiguous() if self.steps.transpose else pixels
 
     def guesses(self) -> list[str]:
         return self.images.guesses()

@@ -24,6 +24,11 @@ def with_preprocessing(model: ir.Model, steps: ImageSteps) -> ir.Model:
     editor, old = _Steps(model, PREFIX), model.graph.inputs[0]
     if old.dtype is None:
         raise JitkitError(f"The model's input {old.name} is no tensor, so no image can be put there.")
+    if steps.size is None and old.shape and all(isinstance(size, int) for size in old.shape[1:]):
+        raise JitkitError(
+            f"The model takes only {list(old.shape[1:])}, and jitkit feeds it larger images tile by tile, which a file "
+            "cannot do. Give --resize squash to have them resized, or name the free axes with --input-shape."
+        )
     shape = ir.Shape([old.shape[0] if old.shape else "batch", "image_height", "image_width", 3])
     images = ir.Value(name=old.name, type=ir.TensorType(ir.DataType.UINT8), shape=shape)
     x = editor.op("Transpose", images, perm=[0, 3, 2, 1] if steps.transpose else [0, 3, 1, 2])
