@@ -145,6 +145,12 @@ normalize_options = together(
     click.option("--mean", callback=numbers, help="Subtract this from pixels in 0..1; one number, or one a channel."),
     click.option("--std", callback=numbers, help="Then divide by this."),
 )
+input_kind_option = click.option(
+    "--input-kind",
+    type=click.Choice(["auto", "image", "array", "table", "text"]),
+    default="auto",
+    help="What the data is. auto takes the file's record, else what the model and the data show.",
+)
 table_options = together(
     click.option("--feature-columns", metavar="COLUMNS", help="The columns that go to the model, in its order."),
     click.option("--ignore-columns", metavar="COLUMNS", help="Columns to leave out, with commas between them."),
@@ -157,12 +163,7 @@ table_options = together(
 )
 binding_options = together(
     click.option("--task", default="auto", metavar="NAME", callback=_task, help=_TASK_HELP),
-    click.option(
-        "--input-kind",
-        type=click.Choice(["auto", "image", "array", "table", "text"]),
-        default="auto",
-        help="What the data is. auto takes the file's record, else what the model and the data show.",
-    ),
+    input_kind_option,
     normalize_options,
     click.option(
         "--resize",

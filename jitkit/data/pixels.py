@@ -13,7 +13,7 @@ from jitkit.data.images import square_side
 from jitkit.data.naming import words_of
 
 _PIXEL_WORD = re.compile(r"(pixels?|pix|px|images?|imgs?)\d*")
-_FEWEST = 25
+_FEWEST = 16
 _BRIGHT = 128
 
 
@@ -39,6 +39,8 @@ def are_pixels(array: np.ndarray) -> bool:
         sample = array[:: max(len(array) // 64, 1)].reshape(-1, count).astype(np.float32)
         sample = np.nan_to_num(sample)
         brightest, lit = np.median(sample.max(1)), (sample > 0).mean()
+        if count < 36 and len(sides) == 1 and lit > 0.75:  # So few numbers are features, unless on a background.
+            return False
         if not np.median(sample.min(1)) >= 0 or not brightest <= 255:
             return array.dtype == np.uint16 and len(sides) > 1
         is_square = count == 784 or is_picture(array.shape[1:])
@@ -46,17 +48,17 @@ def are_pixels(array: np.ndarray) -> bool:
             bright = sample.max() >= _BRIGHT and lit > 0.03 and (is_square or (sample % 1 > 0).mean() < 0.01)
             return bool(bright or (array.dtype == np.uint8 and len(sides) > 1))
         between = sample[(sample > 0) & (sample < 1)] * 255
-        return bool(is_square or (len(np.unique(between)) > 16 and np.abs(between - between.round()).mean() < 0.05))
+        return bool(is_square or (len(np.unique(between)) > 8 and np.abs(between - between.round()).mean() < 0.05))
 
 
 def rows_are_pixels(names: Sequence[str], values: np.ndarray) -> bool:
     """Of a table's first rows of numbers, which may also hold labels and an index. Pixels are named alike."""
     patterns = [re.sub(r"\d+", "0", name).casefold() for name in names]
     [(usual, count)] = Counter(patterns).most_common(1) or [("", 0)]
-    if names_pixels(usual) and count >= 4 and values.size and np.median(values.max(1)) > 16:
-        return True
-    if count >= _FEWEST // 3 and len(names) - 3 * count in range(4):  # Named by colour, as in r0, g0 and b0.
-        return any(are_pixels(values[:, start : start + 3 * count]) for start in range(len(names) - 3 * count + 1))
     alike = values[:, [pattern == usual for pattern in patterns]]
+    if names_pixels(usual) and count >= 4 and values.size and not 1 < np.median(alike.max(1)) <= 16:
+        return True
+    if count >= _FEWEST and len(names) - 3 * count in range(4):  # Named by colour, as in r0, g0 and b0.
+        return any(are_pixels(values[:, start : start + 3 * count]) for start in range(len(names) - 3 * count + 1))
     ends = ((0, 0), (1, 0), (0, 1), (2, 0), (1, 1)) if usual == "0" else ((0, 0),)
     return any(are_pixels(alike[:, start : count - end]) for start, end in ends)
