@@ -77,7 +77,7 @@ def _fail(error: BaseException, as_json: bool, debug: bool) -> NoReturn:
     if as_json and process.is_first():
         missing = getattr(error, "missing", ())
         output.print_json({"ok": False, "error": message, **({"missing": missing} if missing else {})})
-    sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+    sys.exit(getattr(error, "status", 130) if isinstance(error, KeyboardInterrupt) else 1)
 
 
 def _device_name(context: click.Context, parameter: click.Parameter, name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
@@ -85,6 +86,8 @@ def _one_label_each(part: RawSplit) -> RawSplit:
 
 def text_of(value: object) -> str:
     text = value.decode(errors="replace") if isinstance(value, bytes) else "" if value is None else str(value)
+    # Under a C locale, the bytes of a folder's name come as surrogates.
+    text = re.sub("[\udc80-\udcff]+", lambda raw: os.fsencode(raw[0]).decode(errors="surrogateescape"), text)
     return unicodedata.normalize("NFC", text).strip("\0").strip()
 
 
