@@ -55,11 +55,12 @@ def bind(
     labelled: bool = True,
     reference: Source | None = None,
     new_head: NewHead | None = None,
+    calibrate: bool = True,
 ) -> tuple[Binding, list[Source]]:
     """The pair, and the sources with their targets checked and numbered as the model numbers them.
 
     What has to be found by trying is tried on `reference`, or else on the first source. With `new_head`, the
-    model gets a new last layer for the data.
+    model gets a new last layer for the data. Without `calibrate`, the preprocessor tries nothing.
     """
     for source in sources:
         if isinstance(source, Split) and not len(source):
@@ -79,9 +80,11 @@ def bind(
     context = Context(model, preprocessor, probe, known, options, saved, progress, new_head, trying)
     # The old head still helps to choose how to feed the model, so that is settled first.
     task = _infer_task(context)
-    preprocessor = task.fed(context).calibrated(
-        model, trying, lambda: task.judge(model, trying) if known else None, progress
-    )
+    preprocessor = task.fed(context)
+    if calibrate:
+        preprocessor = preprocessor.calibrated(
+            model, trying, lambda: task.judge(model, trying) if known else None, progress
+        )
     if new_head is not None:
         saved = task.replace_head(context, new_head)
         options = replace(options, output_index=saved.output)
