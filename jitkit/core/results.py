@@ -154,6 +154,8 @@ class Prediction:
     score: float | None = None
     top: tuple[Score, ...] = ()
     """The best classes, best first; for a regression, all outputs in their order."""
+    identifiers: dict[str, str] = field(default_factory=dict, hash=False, kw_only=True)
+    """The cells that name a table's row, by column."""
 
     def cells(self) -> dict[str, str | float]:
         """The answer as a row of a table, by column."""
