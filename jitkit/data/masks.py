@@ -32,9 +32,9 @@ _COLOUR = 1 << 24
 """A pixel's code is its grey value, or else this plus 0xRRGGBB."""
 _SHADE_GAP = 16
 _NAME_FILE = re.compile(r"(class(es)?|labels?)[ _-]?(names|map|dict|colou?rs)?\.(txt|csv|names)", re.IGNORECASE)
-_RGB = re.compile(r"(?<![\w.])(\d{1,3})[\s,;]+(\d{1,3})[\s,;]+(\d{1,3})(?![\w.])")
-_NUMBERED = re.compile(r"(\d{1,5})[\s,;:]+(\S.*)")
-_PUNCTUATION = " \t,;:\"'()[]"
+_RGB = re.compile(r'(?<![\w.])(\d{1,3})[\s,;"|]+(\d{1,3})[\s,;"|]+(\d{1,3})(?![\w.])(?![\s,;"|]+\d+\b(?![\w.]))')
+_NUMBERED = re.compile(r'"?(\d{1,5})[\s,;:"|]+(\S.*)')
+_PUNCTUATION = " \t|,;:\"'()[]"
 
 
 @dataclass(frozen=True)

@@ -174,9 +174,6 @@ class ImagePreprocessor(Preprocessor):
     def placing(self) -> str:
         return self.resize.described(self.layout.image[1:])
 
-    def embedded(self) -> tuple[ImageSteps, dict[str, Any]]:
-        return embedding.embedded(self)
-
     def embedded(self) -> tuple[ImageSteps, Preprocessor]:
         return embedding.embedded(self)
 

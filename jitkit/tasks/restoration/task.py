@@ -53,7 +53,7 @@ class ImageToImage(PixelTask):
     """Its outputs and targets are RGB or grey pixels in 0..1."""
 
     column, layout, of_classes = TARGET, "targets/ beside inputs/", False
-    legend = (Metric("psnr", "PSNR in dB", ".2f"), Metric("ssim", "SSIM", ".4f"))
+    legend = (Metric("psnr", "PSNR", ".2f"), Metric("ssim", "SSIM", ".4f"))
 
     scaling: Normalization = PRESETS["unit"]
     """Of the model's output."""
