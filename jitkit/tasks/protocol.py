@@ -167,6 +167,10 @@ class Task(ABC):
         """On the device, as `loss` takes them: where the inputs were moved or resized, the targets follow."""
         return targets
 
+    def arguments(self, inputs: Inputs, targets: Any) -> Inputs:
+        """What `forward` gets for a labelled batch. A model with its own loss also needs the encoded targets."""
+        return inputs
+
     def weight(self, targets: Any) -> Tensor | float:
         """What `loss` divides by, up to a constant. Weighted by it, the means of parts add up to that of the whole."""
         return float(sample_count(targets))

@@ -18,6 +18,7 @@ from jitkit.data.split import Images, ImageShape
 from jitkit.modalities.image.normalization import Normalization
 from jitkit.modalities.image.resize import Size
 from jitkit.probing.inputs import USUAL_IMAGES, GivenShapes, InputSpec, input_specs
+from jitkit.probing.selection import selects
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.protocol import Axis
 from jitkit_converters.torch_compat import tree_leaves
@@ -162,7 +163,7 @@ def _first_that_runs(
 def _image_input(model: nn.Module, input_shapes: GivenShapes) -> InputSpec:
     specs = input_specs(model, input_shapes) or (InputSpec("input"),)
     needed = [spec.name for spec in specs[1:] if spec.required]
-    if needed or specs[0].kind != "tensor":
+    if needed or specs[0].kind not in ("tensor", "other"):  # A batch serves as a list of images too.
         raise JitkitError(
             f"{name_of(model)} is no image classifier: it takes {', '.join(spec.name for spec in specs)}. "
             "In Python, jitkit.fit and jitkit.evaluate take a DataLoader with any inputs."
@@ -214,6 +215,12 @@ def _unflattened(count: int, own: ImageShape) -> ImageShape | None:
 
 
 def _problem(model: nn.Module, layout: Layout) -> str | None:
+    """A detector with NMS inside has a row for each box, and is run image by image."""
+    problem = _problem_with_batch(model, layout)
+    return None if problem and selects(model, (layout.noise(1, device_of(model)),)) else problem
+
+
+def _problem_with_batch(model: nn.Module, layout: Layout) -> str | None:
     """Why the model does not take this layout. A `view(-1, n)` takes many wrong ones, but changes the batch size."""
     count = 3
     try:

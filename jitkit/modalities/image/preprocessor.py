@@ -134,6 +134,10 @@ class ImagePreprocessor(Preprocessor):
             pixels, geometry = augment(pixels, geometry, self.augment, draws, pixel_max)
         return Prepared((self.layout.arranged(self.ordered(pixels), pixel_max, self.normalization),), geometry)
 
+    def geometry(self, split: Split, positions: Tensor, device: torch.device) -> Geometry:
+        sizes = self.loader.column(split.images).sizes(split.rows[positions])
+        return Geometry(sizes.to(device), self.layout.image[1:], self.resize)
+
     def ordered(self, pixels: Tensor) -> Tensor:
         return pixels.flip(1) if self.channel_order == "bgr" and pixels.shape[1] == 3 else pixels
 
