@@ -19,12 +19,14 @@ from jitkit.core.transfer import sent
 from jitkit.data.loader import Loader
 from jitkit.data.settings import DataSettings, recorded_reading
 from jitkit.data.sources import unlabelled
+from jitkit.data.split import Split
 from jitkit.inference.evaluation import forward_of
 from jitkit.inference.picture_folder import PictureFolder
 from jitkit.inference.runtimes import ModelLike, Runtime, open_runtime
 from jitkit.modalities.batches.targets import for_prediction
 from jitkit.modalities.options import Channels, Options, ShapeLike
 from jitkit.modalities.protocol import Inputs
+from jitkit.modalities.text.given import given_texts
 from jitkit.model import load
 from jitkit.tasks.batches import SplitBatches
 from jitkit.tasks.binding import bind, infer_preprocessor
@@ -65,7 +67,7 @@ def predict(
         if output is not None:
             raise JitkitError("output draws on images that jitkit reads itself. Give their files, not a DataLoader.")
         return _of_batches(opened, Loader(images, batch_size), asked, progress)
-    split = unlabelled(images, **reading, recorded=recorded_reading(metadata_of(opened.model)))
+    split = _samples(opened.model, images, asked, reading)
     binding, _ = bind(opened.model, [split], asked, progress, labelled=False)
     task, predictions = binding.task, dict[int, Prediction]()
     batch_size = task.hints.capped(batch_size)
@@ -116,7 +118,7 @@ def preprocess(model: ModelLike, inputs: Any, *, progress: Progress | None = Non
     """The arguments that `predict` would give the model, as one batch. `options` are those of `predict`."""
     reading, progress = DataSettings.taken_from(options), progress or Progress()
     module = model if isinstance(model, nn.Module) else load(model)
-    split = unlabelled(inputs, **reading, recorded=recorded_reading(metadata_of(module)))
+    split = _samples(module, inputs, Options(**options), reading)
     preprocessor = infer_preprocessor(module, split, Options(**options), progress)
     preprocessor = preprocessor.calibrated(module, split, lambda: None, progress)
     (first, positions), *others = preprocessor.groups(module, split, progress)
@@ -127,6 +129,11 @@ def preprocess(model: ModelLike, inputs: Any, *, progress: Progress | None = Non
         )
     progress.guessed(preprocessor.guesses())
     return first.inputs(split, positions, device_of(module))
+
+
+def _samples(model: nn.Module, given: Any, options: Options, reading: dict[str, Any]) -> Split:
+    texts = given_texts(model, given, options, reading.get("encoding"))
+    return texts or unlabelled(given, **reading, recorded=recorded_reading(metadata_of(model)))
 
 
 def _refuse_nan(outputs: Any, names: list[str]) -> None:
