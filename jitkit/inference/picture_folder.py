@@ -34,7 +34,7 @@ class PictureFolder:
         ]
 
     def write(self, position: int, picture: Image) -> str:
-        with staged(self.paths[position]) as file:
+        with staged(self.paths[position], sweep=not position) as file:
             picture.save(file, "PNG")
         return str(self.paths[position])
 
