@@ -14,10 +14,12 @@ from torch.nn import functional as F
 from jitkit.core.progress import Progress
 from jitkit.core.transfer import sent
 from jitkit.data.split import Split
+from jitkit.modalities.image import embedding
 from jitkit.modalities.image.geometry import Geometry
 from jitkit.modalities.image.preprocessor import ImagePreprocessor
 from jitkit.modalities.image.resize import Resize, Size
-from jitkit.modalities.protocol import Draws, Inputs, Prepared
+from jitkit.modalities.protocol import Draws, Inputs, Prepared, Preprocessor
+from jitkit_converters.protocol import ImageSteps
 
 _MOST_MARGIN = 32
 
@@ -76,6 +78,9 @@ class UnscaledImages(ImagePreprocessor):
 
     def choices(self) -> dict[str, Any]:
         return super().choices() | {"--resize": "none"}
+
+    def embedded(self) -> tuple[ImageSteps, Preprocessor]:
+        return embedding.embedded(self, resizes=False)
 
     def placing(self) -> str:
         return "do not resize it, but cut it into tiles of {} x {} if the file takes no other size".format(
