@@ -62,7 +62,14 @@ class Comparison:
     """What the colours in the pictures stand for."""
 
 
-Section = Table | Confusion | Gallery | Comparison
+@dataclass(frozen=True)
+class Scatter:
+    title: str
+    points: Sequence[tuple[float, float]]
+    """The true value and the predicted one."""
+
+
+Section = Table | Confusion | Gallery | Comparison | Scatter
 
 
 def class_colour(label: int) -> Colour:

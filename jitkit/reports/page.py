@@ -15,7 +15,7 @@ from jitkit.core.atomic import staged
 from jitkit.core.results import Evaluation
 from jitkit.core.sections import PANEL_SIDE
 from jitkit.inference.evaluation import Measured
-from jitkit.reports.chart import charts_of
+from jitkit.reports.chart import Axis, Chart, charts_of
 from jitkit.training.history import History
 from jitkit.training.recipe import Recipe
 
@@ -37,6 +37,7 @@ def write_report(
     jinja.filters |= {
         "png": _png,
         "panel": _panel,
+        "square": _square,
         "short_path": _short_path,
         "kind": lambda value: type(value).__name__,
     }
@@ -55,6 +56,12 @@ def write_report(
     )
     with staged(path) as file:
         file.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _square(points: Sequence[tuple[float, float]]) -> Chart:
+    """With both axes alike, so that right answers lie on the diagonal."""
+    axis = Axis.around([value for point in points for value in point])
+    return Chart({}, axis, axis)
 
 
 def _png(picture: Image) -> str:
