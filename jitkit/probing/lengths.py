@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from jitkit.core.state import find_state, state_of
+from jitkit.core.state import find_state, format_of, state_of
 from jitkit.probing.running import failure_on
 from jitkit.probing.samples import Samples
 from jitkit_converters.torch_compat import tree_leaves
@@ -26,8 +26,7 @@ def with_free_lengths(module: nn.Module, samples: Samples) -> Iterator[Samples]:
 
     Rows of tokens count, and axes that a loaded model inside the module declares free.
     """
-    state = find_state(module)
-    if samples.other_axes or (state and any(spec.shape for spec in state.loaded.signature.inputs)):
+    if samples.other_axes or ((own := format_of(module)) and own.declares_shapes):
         return
     inner, leaves = _sizes_free_inside(module, samples), tree_leaves(samples.inputs)
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and 0 in samples.free[i]}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from jitkit.core.devices import device_of
 from jitkit.core.difference import difference
-from jitkit.core.state import find_state, name_of
+from jitkit.core.state import find_state, format_of, name_of
 from jitkit.core.tolerances import precision_of
 from jitkit.core.transfer import sent
 from jitkit.data.tokenizer import places
@@ -33,6 +33,7 @@ ROLES = {
 """What an input holds, by its usual names. "padding" is 1 where "mask" is 0."""
 _BY_ORDER = (("ids", "mask", "types"), ("ids", "types", "mask"))
 _TRIED_LENGTHS = 7, 12
+_USUAL_LENGTHS = 16, 32, 64, 128, 256, 384, 512
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def ways_to_fill(model: nn.Module, pad_id: int, recorded: Any) -> Iterator[tuple
         usual = {name: torch.bool if role == "padding" else torch.int64 for name, role in roles.items()}
         dtypes = {name: declared.get(name, (None,))[0] or dtype for name, dtype in usual.items()}
         ids = next(name for name, role in roles.items() if role == "ids")
-        shape = [*(_declared(model, examples=False).get(ids, (None, None))[1] or ())]
+        shape = [*(declared[ids][1] or ())] if (own := format_of(model)) and own.declares_shapes else []
         length = shape[1] if len(shape) == 2 and isinstance(shape[1], int) and shape[1] > 0 else None
         yield (
             TokenInputs(arguments, roles, dtypes, pad_id, length),
@@ -123,12 +124,13 @@ def ways_to_fill(model: nn.Module, pad_id: int, recorded: Any) -> Iterator[tuple
         )
 
 
-def at_traced_length(feed: TokenInputs, model: nn.Module, row: Tensor) -> TokenInputs:
-    """A trace declares no shapes, but may hold the length of its example."""
+def at_traced_length(feed: TokenInputs, model: nn.Module, row: Tensor, likely: Iterable[int | None]) -> TokenInputs:
+    """A trace declares no shapes, but its code may hold the length of its example."""
     if feed.length or all(feed.runs(model, row, length) for length in _TRIED_LENGTHS):
         return feed
-    shapes = [shape for _, shape in _declared(model).values() if shape and isinstance(shape[-1], int)]
-    return replace(feed, length=shapes[0][-1]) if shapes else feed
+    traced = [shape[-1] for _, shape in _declared(model).values() if shape and isinstance(shape[-1], int)]
+    lengths = dict.fromkeys(filter(None, (*traced, *likely, *_USUAL_LENGTHS)))
+    return replace(feed, length=next((length for length in lengths if feed.runs(model, row, length)), None))
 
 
 def longest_taken(feed: TokenInputs, model: nn.Module, row: Tensor, most: int) -> int:
@@ -140,12 +142,7 @@ def longest_taken(feed: TokenInputs, model: nn.Module, row: Tensor, most: int) -
     return low
 
 
-def _declared(model: nn.Module, examples: bool = True) -> dict[str, tuple[torch.dtype | None, Any]]:
-    """The type and shape of each input, from the file or else from the example that it was traced with."""
-    if (state := find_state(model)) is None:
-        return {}
-    found = {spec.name: (spec.dtype, spec.shape) for spec in state.loaded.signature.inputs}
-    for name, value in zip(found, (state.loaded.example_inputs or ()) if examples else (), strict=False):
-        if isinstance(value, Tensor) and found[name][1] is None:
-            found[name] = value.dtype, tuple(value.shape)
-    return found
+def _declared(model: nn.Module) -> dict[str, tuple[torch.dtype | None, Any]]:
+    """The type and shape of each input. Those of a trace are only its example's."""
+    state = find_state(model)
+    return {spec.name: (spec.dtype, spec.shape) for spec in (state.loaded.signature.inputs if state else ())}

@@ -185,7 +185,7 @@ def _feed(
     row, tried = torch.tensor(ids[len(ids) // 4 :: len(ids) // 24 + 1][:12]), []
     for feed, by_order in ways_to_fill(model, pad_id, record.get("inputs")):
         accept_keywords(model, feed.sample(model, row, 2))
-        feed = at_traced_length(feed, model, row)
+        feed = at_traced_length(feed, model, row, (_number(record, "pad_to"), options.max_length))
         runs = feed.runs(model, row, feed.length or len(row))
         tried.append((runs and not feed.length and feed.ignores_padding(model, row), runs, feed, by_order))
     pads, _, feed, by_order = max(tried, key=lambda each: each[:2])
