@@ -13,6 +13,7 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from jitkit.core.metadata import ModelMetadata
 from jitkit.data.arrays import arrays_in, hold_pixels, read_array
 from jitkit.data.columns import joined_columns
 from jitkit.data.detection import kind_of
@@ -23,12 +24,21 @@ from jitkit.data.named_arrays import columns_of, read_inputs
 from jitkit.data.pixels import are_pixels
 from jitkit.data.reading import existing, is_table, load_data, load_images, named_arrays, table_files
 from jitkit.data.readings import Splits, either_way
-from jitkit.data.settings import DataSettings
+from jitkit.data.settings import DataSettings, recorded_reading
 from jitkit.data.split import IMAGE, Column, Data, Images, Split, without_labels
 from jitkit_converters.errors import JitkitError
 
 DataLike = Data | Split | str | os.PathLike[str] | Iterable[Any] | Dataset[Any]
 Source = Split | Loader
+
+
+def read_data(data: Any, options: Mapping[str, Any], saved: ModelMetadata) -> Any:
+    """A path or a data frame, read by these keywords of `load_data` and the model's record. Other data stays."""
+    if isinstance(data, str | os.PathLike) or is_table(data):
+        return load_data(data, **options, recorded=recorded_reading(saved))
+    if data is not None and (unused := [name for name in options if name != "read_as"]):
+        raise JitkitError(f"{unused[0]} is for data that is given as a path. Pass it to load_data instead.")
+    return data
 
 
 def sources_of(data: DataLike, batch_size: int, shuffle: bool = False) -> dict[str, Source]:

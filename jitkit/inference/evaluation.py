@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,9 +15,8 @@ from jitkit.core.progress import Progress
 from jitkit.core.results import Evaluation
 from jitkit.core.sections import Figure, Section
 from jitkit.core.state import metadata_of
-from jitkit.data.reading import is_table, load_data
-from jitkit.data.settings import DataSettings, recorded_reading
-from jitkit.data.sources import DataLike, Source, sources_of
+from jitkit.data.settings import DataSettings
+from jitkit.data.sources import DataLike, Source, read_data, sources_of
 from jitkit.data.split import Split
 from jitkit.inference.runtimes import ModelLike, Runtime, open_runtime
 from jitkit.modalities.options import Channels, Loss, Options, ShapeLike
@@ -70,10 +68,7 @@ def evaluate(
     reading = DataSettings.taken_from(options)
     asked, progress = Options(**options, output_index=output_index, loss=loss, top_k=top_k), progress or Progress()
     opened = open_runtime(model, runtime, device, progress)
-    if isinstance(data, str | os.PathLike) or is_table(data):
-        data = load_data(data, **reading, recorded=recorded_reading(metadata_of(opened.model)))
-    elif unused := [name for name in reading if name != "read_as"]:
-        raise JitkitError(f"{unused[0]} is for data that is given as a path. Pass it to load_data instead.")
+    data = read_data(data, reading, metadata_of(opened.model))
     measured = measure_data(opened, data, asked, batch_size, progress)
     progress.guessed(measured.binding.preprocessor.guesses())
     return measured.result

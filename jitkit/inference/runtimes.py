@@ -14,11 +14,14 @@ import torch
 from torch import nn
 
 from jitkit.core.devices import device_of, resolve_device
+from jitkit.core.locations import fetched
 from jitkit.core.progress import Progress
 from jitkit.core.state import ModelState, format_of, name_of, state_of
 from jitkit.model import load
+from jitkit.runtime.opaque import opaque_model
 from jitkit.runtime.sessions import SessionForward
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.detection import detect
+from jitkit_converters.errors import JitkitError, UnsupportedError
 from jitkit_converters.formats import FORMATS
 
 ModelLike = nn.Module | str | os.PathLike[str]
@@ -50,7 +53,10 @@ def open_runtime(
             model = copy.deepcopy(model).to(resolve_device(device))  # The caller's model stays where it is.
         return _as_it_stands(model, runtime) if named else Runtime(model, "torch", device_of(model))
     target = resolve_device(device or "cpu")
-    loaded = load(model)
+    try:
+        loaded = load(model)
+    except UnsupportedError as error:
+        return _without_torch(fetched(model), runtime, error)
     own = FORMATS[state_of(loaded).format]
     if named or (runtime == "auto" and own.has_sessions):
         try:
@@ -71,6 +77,18 @@ def open_runtime(
                 progress.chose("runtime's device", session.device, cause)
             return Runtime(loaded, own.runtime, session.device, session)
     return Runtime(loaded.to(target), "torch", target)
+
+
+def _without_torch(path: Path, runtime: str, unsupported: UnsupportedError) -> Runtime:
+    """A file that torch cannot run, on the CPU in its format's runtime."""
+    own = detect(path)
+    if not own.has_sessions or runtime not in ("auto", own.runtime):
+        raise unsupported
+    try:
+        model = opaque_model(path, own)
+    except JitkitError as error:
+        raise unsupported from error
+    return Runtime(model, own.runtime, model.session.device, model.session)
 
 
 def _as_it_stands(model: nn.Module, runtime: str) -> Runtime:

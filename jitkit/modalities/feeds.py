@@ -19,6 +19,7 @@ from jitkit.data.columns import Numbers, Texts
 from jitkit.modalities.options import PreprocessOptions
 from jitkit.modalities.protocol import Inputs
 from jitkit.probing.inputs import InputSpec, by_position, input_specs
+from jitkit.probing.labelled import output_leaves
 from jitkit.probing.running import run, spelled_inputs, tensors_in
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.export.errors import first_line
@@ -158,7 +159,7 @@ def _problem(model: nn.Module, inputs: Inputs) -> str | None:
             outputs = run(model, sent(inputs, device_of(model)))
     except Exception as error:  # Stored code can raise anything.
         return f"it fails: {first_line(error)}"
-    shapes, count = [tuple(leaf.shape) for leaf in tensors_in(outputs)], len(inputs[0])
+    shapes, count = [tuple(leaf.shape) for leaf in tensors_in(output_leaves(outputs))], len(inputs[0])
     if shapes and not any(shape[:1] == (count,) for shape in shapes):
         return f"it does not return one row for each of {count} samples, but {shapes[:8]}."
     return None

@@ -22,7 +22,7 @@ from jitkit.modalities import feeds
 from jitkit.modalities.feeds import Feed, Shape
 from jitkit.modalities.options import PreprocessOptions
 from jitkit.modalities.protocol import Draws, Inputs, Prepared, Preprocessor
-from jitkit.modalities.table.selection import found_in, select
+from jitkit.modalities.table.selection import found_in, missing_values, select
 from jitkit.probing.inputs import InputSpec
 from jitkit_converters.errors import JitkitError, listed
 
@@ -113,21 +113,15 @@ class TablePreprocessor(Preprocessor):
         return self._found[id(split.columns)][1]
 
     def check(self, split: Split) -> None:
-        gaps = {}
+        numbers = {}
         for (feed, name), column in zip(self._places(), self._columns(split), strict=True):
             if feed.dtype is not None:
                 if column.flaw:
                     raise JitkitError(column.flaw)
                 feed.check(column, name, split.rows)
-                if self.fills is None and (gap := feeds.first_where(column, split.rows, np.isnan)):
-                    gaps[name] = column.locate(gap[0]), int(column.take(split.rows).isnan().sum())
-        if gaps:
-            counts = listed([f"{name!r:.60} ({count:,})" for name, (_, count) in gaps.items()], 15)
-            raise JitkitError(
-                f"Values are missing in {counts}, as in {next(iter(gaps.values()))[0]}. Fill them with --fill-missing "
-                "median (or mean, or a number), or leave their columns out with --ignore-columns. If the model takes "
-                "NaN for a missing value, pass --fill-missing keep."
-            )
+                numbers[name] = column
+        if self.fills is None and (gaps := missing_values(numbers, split.rows)):
+            raise JitkitError(gaps)
 
     def load(self, split: Split, positions: Tensor) -> Inputs:
         rows = split.rows[positions]
@@ -171,7 +165,7 @@ class TablePreprocessor(Preprocessor):
     def instructions(self) -> str:
         each = "; ".join(f"{listed(feed.columns, 100)} as {feed.described()}" for feed in self.feeds)
         filled = f" For a missing value, pass, by column: {self._fills_shown()}." if self.fills else ""
-        return f"Pass these columns, unscaled and in this order: {each}.{filled}"
+        return f"Pass these columns as they are, in this order: {each}.{filled}"
 
     def preview(self, split: Split, position: int) -> str:
         row = split.rows[position : position + 1]

@@ -8,18 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from jitkit.core.state import name_of
 from jitkit.data.columns import Numbers, Texts
 from jitkit.data.named_columns import asked_columns, column_called, names_an_identifier, titles
 from jitkit.data.settings import recorded_names
 from jitkit.data.split import Header, Split
-from jitkit.modalities.feeds import takes_strings
+from jitkit.modalities.feeds import first_where, takes_strings
 from jitkit.modalities.options import PreprocessOptions
 from jitkit.probing.inputs import InputSpec
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,9 @@ def select(
             features = [name for name in rest if name in features or name in codes]
     identifiers = [name for name in names if name in identifiers + named_so and name not in features]
     if problems := list(_problems(model, split, features, specs)):
-        raise JitkitError("\n".join([*problems, *filter(None, [header.doubt])]))
+        numbers = {name: c for name in features if isinstance(c := split.columns[name], Numbers) and not c.flaw}
+        gaps = None if options.fill_missing is not None or stated.get("fill") else missing_values(numbers, split.rows)
+        raise JitkitError("\n".join([*problems, *filter(None, [gaps, header.doubt])]))
     return Selection(_grouped(model, split, features, specs), identifiers, reason)
 
 
@@ -78,6 +80,21 @@ def found_in(split: Split, names: Sequence[str], whose: str) -> list[str]:
             "the columns to use, in the model's order, with --feature-columns."
         )
     return list(filter(None, found))
+
+
+def missing_values(columns: Mapping[str, Numbers], rows: Tensor) -> str | None:
+    """A message, if these rows lack any."""
+    gaps = {
+        name: column.locate(gap[0]) for name, column in columns.items() if (gap := first_where(column, rows, np.isnan))
+    }
+    if not gaps:
+        return None
+    counts = listed([f"{name!r:.60} ({np.isnan(columns[name].values).sum():,})" for name in gaps], 15)
+    return (
+        f"Values are missing in {counts}, as in {next(iter(gaps.values()))}. Fill them with --fill-missing median (or "
+        "mean, or a number), or leave their columns out with --ignore-columns. If the model takes NaN for a missing "
+        "value, pass --fill-missing keep."
+    )
 
 
 def _width(spec: InputSpec) -> int | None:
@@ -115,9 +132,8 @@ def _problems(model: nn.Module, split: Split, features: Sequence[str], specs: Se
             advice = "Check that the table is this model's" + (
                 f", and that {titles(labels)} is no feature." if labels else "."
             )
-        outputs = (
-            len(split.classes or ()) or "CLASSES" if not split.labels.is_floating_point() else split.labels.shape[1]
-        )
+        whole = not split.labels.is_floating_point() and not split.counts_things()
+        outputs = int(split.labels.max()) + 1 if whole else math.prod(split.labels.shape[1:])
         fresh = (
             f' jitkit new "input {count}, batchnorm, dense 32, relu, dense {outputs}" -o new.onnx makes a model for it.'
         )
@@ -128,9 +144,7 @@ def _problems(model: nn.Module, split: Split, features: Sequence[str], specs: Se
 
 
 def _holds_words(column: Texts) -> bool:
-    return bool(column.numbers.flaw) and bool(
-        column.numbers.take(torch.arange(len(column))).isnan().float().mean() > 0.5
-    )
+    return bool(column.numbers.flaw and np.isnan(column.numbers.values).mean() > 0.5)
 
 
 def _grouped(model: nn.Module, split: Split, features: Sequence[str], specs: Sequence[InputSpec]) -> list[list[str]]:

@@ -107,9 +107,9 @@ def imputer(
 
 
 @ml("ArrayFeatureExtractor")
-def array_feature_extractor(x: Any, indices: Tensor) -> Any:
-    if isinstance(x, np.ndarray):  # Class names
-        return np.atleast_2d(x)[..., indices.flatten().numpy(force=True)]
+def array_feature_extractor(x: Tensor, indices: Tensor, *, labels: Sequence[str] = ()) -> Any:
+    if labels:  # They stand in for a stored `x` of strings.
+        return np.array([labels], dtype=object)[:, indices.flatten().numpy(force=True)]
     return torch.atleast_2d(x).index_select(-1, indices.flatten())
 
 
