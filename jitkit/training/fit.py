@@ -17,8 +17,10 @@ from jitkit.core.atomic import owned
 from jitkit.core.devices import device_of, explaining_memory, forked_random, made_current
 from jitkit.core.isolation import state_kept
 from jitkit.core.progress import Progress, Silent
+from jitkit.core.state import metadata_of
 from jitkit.data.loader import Loader
-from jitkit.data.sources import DataLike, Source, sources_of
+from jitkit.data.settings import DataSettings
+from jitkit.data.sources import DataLike, Source, read_data, sources_of
 from jitkit.modalities.options import Loss, Options
 from jitkit.training import distributed
 from jitkit.training.acceleration import accelerate
@@ -60,6 +62,8 @@ def fit(
     if own is not None:
         _check_own_optimizer(own, settings)
     settings |= {"optimizer": "adam" if own is not None else optimizer, "loss": loss}
+    reading = DataSettings.taken_from(settings)
+    data, val = (read_data(each, reading, metadata_of(model)) for each in (data, val))
     options, recipe = Options.taken_from(settings), Recipe.of(settings)
     sources = _sources(data, val, recipe)
     with distributed.joined(device or device_of(model)) as target:
