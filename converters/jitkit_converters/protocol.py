@@ -41,6 +41,8 @@ class ValueSpec:
 class Signature:
     inputs: tuple[ValueSpec, ...]
     outputs: tuple[ValueSpec, ...]
+    classes: tuple[str, ...] = ()
+    """The labels that the graph itself gives to its scores, as scikit-learn's exports do."""
 
 
 class SourceFile(Protocol):
