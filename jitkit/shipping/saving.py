@@ -25,7 +25,7 @@ from jitkit.inference.runtimes import Runtime, open_runtime
 from jitkit.modalities.options import Options
 from jitkit.modalities.protocol import Inputs, Preprocessor
 from jitkit.probing.inputs import GivenShapes, input_specs, working_inputs
-from jitkit.probing.running import as_inputs
+from jitkit.probing.running import as_inputs, tensors_in
 from jitkit.saving.tokenizer import with_tokenizer
 from jitkit.saving.verification import flat_outputs
 from jitkit.shipping.embedding import embed, stated_preprocessor
@@ -196,6 +196,8 @@ class _Job:
                 if inputs := self._compared_inputs():
                     gap, error = self._compare(plain, inputs, path)
                     gaps.append(gap)
+                    if self.data is None and self.example is None and not tensors_in(inputs)[0].is_floating_point():
+                        error = 0.0  # Made-up tokens are no text, and the outputs on them tell nothing.
             if embedded is not None:
                 gaps.append(embed(plain, state_of(plain.model).path, file, embedded))
             if self.data is not None:
@@ -226,10 +228,18 @@ class _Job:
                 )
             # How many boxes or samples a model returns may depend on the values; then all of it counts as error.
             pairs = [(a if a.shape == b.shape else torch.zeros_like(b), b) for a, b in pairs if b.is_floating_point()]
+            pairs = [(a * mask, b * mask) for a, b in pairs for mask in [self._unpadded(inputs, b)]]
             largest = max([largest, *(difference(a, b).absolute for a, b in pairs)])
             errors = errors + torch.tensor([(a.double() - b).nan_to_num(0, 0, 0).square().sum() for a, b in pairs])
             sizes = sizes + torch.tensor([b.double().nan_to_num(0, 0, 0).square().sum() for _, b in pairs])
         return largest, max((errors / sizes.clamp(min=1e-12)).sqrt().tolist(), default=0.0)
+
+    def _unpadded(self, inputs: Inputs, output: Tensor) -> Tensor | int:
+        """What a text model makes of padding is arbitrary, and nobody reads it."""
+        for spec, value in zip(state_of(self.source.model).loaded.signature.inputs, tree_leaves(inputs), strict=False):
+            if "mask" in spec.name.lower() and output.dim() == 3 and getattr(value, "shape", ()) == output.shape[:2]:
+                return value[..., None] != 0
+        return 1
 
     def _losses(self, figures: list[Figures], error: float) -> list[Finding]:
         results = [each.evaluation for each in figures if each.evaluation is not None]
@@ -237,7 +247,9 @@ class _Job:
             loss = loss_of(*results)
         else:
             inputs = "made-up inputs" if self.data is None else "the data"
-            is_large = error > _LARGE_ERROR + tolerances.of_file(self.source.model)  # A quantized source is noisy itself.
+            is_large = error > _LARGE_ERROR + tolerances.of_file(
+                self.source.model
+            )  # A quantized source is noisy itself.
             loss = f"On {inputs}, the outputs moved by {error:.0%} of their size." if is_large else None
         if loss is None:
             return []
