@@ -1,14 +1,14 @@
 """`save`: what a target asks for, and which writer gives it."""
 
 import os
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from jitkit.core.atomic import check_writable
+from jitkit.core.atomic import check_writable, scratch_folder, side_files
+from jitkit.core.isolation import apart_from_threads
 from jitkit.core.state import find_state, format_of
 from jitkit.probing.inputs import GivenShapes, working_inputs
 from jitkit.saving.same_format import write_back
@@ -18,8 +18,10 @@ from jitkit.saving.writing import Saved
 from jitkit_converters import formats, weights
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.protocol import Format
+from jitkit_converters.torch_compat import exclusive
 
 
+@exclusive(tracing=True)
 def save(
     module: nn.Module,
     path: str | os.PathLike[str],
@@ -38,7 +40,7 @@ def save(
     A loaded model that stays in its own format changes only its weights, unless `free_batch` asks to repair its
     batch size too, or `opset` or `rebuild` asks for a file that is written afresh.
     """
-    file, target = Path(path), check_target(module, path, opset)
+    file, target, module = Path(path), check_target(module, path, opset), apart_from_threads(module)
     if not target.holds_code:
         return save_weights(module, file, target)
     same_format = target is format_of(module) and opset is None and not rebuild
@@ -58,7 +60,7 @@ def check_target(module: nn.Module, path: str | os.PathLike[str], opset: int | N
         raise JitkitError("A ScriptModule cannot be captured. Save it with its own save(), and jitkit.load that file.")
     file, state = Path(path), find_state(module)
     target = formats.target_format(file, format_of(module))
-    check_writable(file)
+    check_writable(file, sparing=side_files(state.path) if state else ())
     target.check_target(file, state.loaded if state else None, state.path if state else None)
     if opset is not None and not target.opsets:
         raise JitkitError(f"An opset belongs to ONNX, and {file.name} is no .onnx file. Leave out --opset.")
@@ -75,7 +77,7 @@ def check_conversion(module: nn.Module, path: str | os.PathLike[str], example_in
     file, target = Path(path), check_target(module, path)
     converts = target.holds_code and target is not format_of(module)
     if converts and (example_inputs is not None or working_inputs(module) is not None):
-        with tempfile.TemporaryDirectory(prefix=".jitkit-", dir=file.parent) as folder:
+        with scratch_folder(file.parent) as folder:
             save(module, Path(folder) / file.name, example_inputs)
 
 

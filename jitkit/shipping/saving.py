@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from jitkit import saving
 from jitkit.core import tolerances
-from jitkit.core.atomic import staged
+from jitkit.core.atomic import scratch_folder, staged
 from jitkit.core.difference import difference
 from jitkit.core.progress import Progress, Silent
 from jitkit.core.state import find_state, metadata_of, set_metadata, state_of
@@ -109,7 +108,7 @@ def save(
         progress.chose("embedded", steps, "the file takes uint8 RGB images, [N, height, width, 3]")
     if example_inputs is None and not input_shapes and preprocessor is not None:
         example_inputs = _example_for(module, preprocessor, bound)
-    with tempfile.TemporaryDirectory(prefix=".jitkit-", dir=file.parent) as scratch:
+    with scratch_folder(file.parent) as scratch:
         first = _save_plain(module, Path(scratch, file.name), example_inputs, how, embed_preprocessing)
         if first.runtime not in (target.runtime, None):  # The stored graph is too old for its runtime's tools.
             how["rebuild"] = True
