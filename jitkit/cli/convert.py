@@ -102,7 +102,7 @@ def _shown_figures(saved: Shipped, source: Path) -> dict[str, Any]:
     sides = {source.name: saved.before, f"{saved.path.name} (new)": saved.after}
     results = [side.evaluation.figures() if side.evaluation else {} for side in sides.values()]
     rows = [
-        *((label.capitalize(), *(each[label] for each in results)) for label in results[0]),
+        *((label.capitalize(), *(each.get(label, "") for each in results)) for label in results[0]),
         ("Bytes", *(f"{side.bytes:,}" for side in sides.values())),
         ("Median ms at batch 1", *(f"{side.median_ms:.3f}" for side in sides.values())),
     ]

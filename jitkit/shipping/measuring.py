@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from jitkit.core.results import Evaluation, Metric
@@ -11,7 +11,7 @@ from jitkit.core.state import state_of
 from jitkit.inference.bench import size_of, time_in_turns
 from jitkit.inference.evaluation import measure_source
 from jitkit.inference.runtimes import Runtime
-from jitkit.modalities.protocol import Inputs, Preprocessor
+from jitkit.modalities.protocol import Inputs
 from jitkit.probing.noise import draws_noise
 from jitkit.runtime.sessions import SessionForward
 from jitkit.shipping.feeding import BATCH_SIZE, BoundData
@@ -36,9 +36,8 @@ def without_noise(runtimes: Sequence[Runtime], inputs: Inputs) -> list[Any]:
     return [SessionForward(state.path, state, hold_noise=True) for state in (state_of(each.model) for each in runtimes)]
 
 
-def side_by_side(source: Runtime, shipped: Runtime, data: BoundData, feeder: Preprocessor | None) -> list[Figures]:
-    """`feeder` is for a shipped file that takes other inputs than its source."""
-    own = replace(data, preprocessor=feeder or data.preprocessor)
+def side_by_side(source: Runtime, shipped: Runtime, data: BoundData, own: BoundData) -> list[Figures]:
+    """`own` is the data as the shipped file takes it."""
     sides = ((source, data), (shipped, own))
     latencies = time_in_turns([source, shipped], [bound.batches(bound.test, 1, 1)[0] for _, bound in sides], _SECONDS)
     return [

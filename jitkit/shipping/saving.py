@@ -201,10 +201,20 @@ class _Job:
                 gaps.append(embed(plain, state_of(plain.model).path, file, embedded))
             if self.data is not None:
                 shipped = plain if embedded is None else _opened(file, self.target)
-                figures = side_by_side(self.source, shipped, self.data, embedded and embedded.embedded()[1])
+                figures = side_by_side(self.source, shipped, self.data, self._data_for(shipped, embedded))
             findings += self._losses(figures, error)
         runtime = self.target.runtime if gaps else None
         return Shipped(path, self.target.name, runtime, max(gaps, default=None), tuple(findings), *figures)
+
+    def _data_for(self, shipped: Runtime, embedded: Preprocessor | None) -> BoundData:
+        assert self.data is not None
+        if embedded is None:
+            return self.data
+        steps, feeder = embedded.embedded()
+        if steps.size is None and self.data.task is not None and not (steps.invert or steps.transpose):
+            # A task that takes images at their own size lays them out itself, so it has to meet the new file.
+            return bind_data(shipped.model, self.data.test, Options(), Silent())
+        return replace(self.data, preprocessor=feeder)
 
     def _compared_inputs(self) -> list[Inputs]:
         if self.data is not None:
@@ -242,7 +252,7 @@ class _Job:
 
     def _losses(self, figures: list[Figures], error: float) -> list[Finding]:
         results = [each.evaluation for each in figures if each.evaluation is not None]
-        if results:
+        if len(results) == 2:
             loss = loss_of(*results)
         else:
             inputs = "made-up inputs" if self.data is None else "the data"
