@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from jitkit.inference.runtimes import Runtime, open_runtime
 from jitkit.modalities.options import Options
 from jitkit.modalities.protocol import Preprocessor
 from jitkit.saving.verification import flat_outputs
-from jitkit.tasks.binding import bind, infer_preprocessor
+from jitkit.shipping.feeding import unlabelled_preprocessor
 from jitkit_converters.errors import JitkitError
 
 _SHAPES = ((1.3, 1.9), (2.1, 1.2), (0.7, 0.9))
@@ -32,10 +31,7 @@ def stated_preprocessor(model: nn.Module, options: Options, progress: Progress) 
     if (kind := metadata_of(model).input_kind) not in (None, "image"):
         raise JitkitError(f"--embed-preprocessing is for images, and {name_of(model)} takes {kind} input.")
     picture, quiet = from_arrays(_picture(224, 224), [0], channels="last"), _Warnings(progress)
-    options = replace(options, input_kind="image")
-    with suppress(JitkitError):  # A task may have its own way to feed a model, but a model need not have a task.
-        return bind(model, [picture], options, quiet, labelled=False, calibrate=False)[0].preprocessor
-    return infer_preprocessor(model, picture, options, quiet)
+    return unlabelled_preprocessor(model, picture, replace(options, input_kind="image"), quiet, calibrate=False)
 
 
 @dataclass

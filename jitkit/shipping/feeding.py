@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -77,7 +78,7 @@ def bind_data(model: nn.Module, data: DataLike, options: Options, progress: Prog
         data = read_samples(model, data, progress)
     sources = list(sources_of(data, BATCH_SIZE).values())
     train, test, cause = sources[0], sources[-1], None
-    if not isinstance(test, Split) or test.labels.numel():
+    if not isinstance(test, Split) or test.labels.numel() or len(test.columns) > 1:
         try:
             binding, [aligned] = bind(model, [test], options, progress, reference=train)
             with evaluating(model):  # Only a loss shows whether the targets fit the outputs.
@@ -86,7 +87,17 @@ def bind_data(model: nn.Module, data: DataLike, options: Options, progress: Prog
             return BoundData(binding.preprocessor, train, aligned, binding.task)
         except JitkitError as error:
             cause = error
-    preprocessor = infer_preprocessor(model, train, options, progress).calibrated(model, train, lambda: None, progress)
+    preprocessor = unlabelled_preprocessor(model, train, options, progress, calibrate=True)
     if cause is not None:
         progress.warn(f"No metrics are measured, because: {cause}")
     return BoundData(preprocessor, train, test)
+
+
+def unlabelled_preprocessor(
+    model: nn.Module, source: Source, options: Options, progress: Progress, *, calibrate: bool
+) -> Preprocessor:
+    """A task may have its own way to feed a model, but a model need not have a task."""
+    with suppress(JitkitError):
+        return bind(model, [source], options, progress, labelled=False, calibrate=calibrate)[0].preprocessor
+    preprocessor = infer_preprocessor(model, source, options, progress)
+    return preprocessor.calibrated(model, source, lambda: None, progress) if calibrate else preprocessor

@@ -99,3 +99,19 @@ def test_embedded_steps_do_not_train_and_stay_exact_in_float16(tmp_path):
     wide = picture(600, 3001)[None]  # float16 cannot count its columns.
     [halved] = ReferenceEvaluator(str(half)).run(None, {"x": wide})
     np.testing.assert_allclose(halved, outputs(target, wide), atol=0.02)
+
+
+@pytest.mark.parametrize(("folders", "channels"), [(("images", "masks"), 2), (("inputs", "targets"), 3)])
+def test_masks_and_pairs_are_measured_by_their_own_metrics(tmp_path, folders, channels):
+    for number, size in enumerate([(33, 40), (48, 36)] * 2):
+        pixels = picture(*size)
+        for folder, image in zip(folders, (pixels, pixels if channels == 3 else pixels[..., 0] // 128), strict=True):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            Image.fromarray(image).save(tmp_path / folder / f"{number}.png")
+    text = f"g (float[N, 3, H, W] x) => (float[N, {channels}, H, W] y) {{ y = Conv(x, w) }}"
+    source, target = onnx_file(tmp_path / "m.onnx", text, w=(channels, 3, 1, 1)), tmp_path / "e.onnx"
+    flags = ("--normalize", "unit", "--input-shape", "1,3,32,32")
+    result = run_json("convert", source, target, "--embed-preprocessing", "--data", tmp_path, *flags)
+    assert result["source_metrics"] == run_json("eval", source, tmp_path, *flags)["metrics"]
+    assert result["metrics"] == pytest.approx(result["source_metrics"], abs=0.01)
+    assert run_json("eval", target, tmp_path)["metrics"] == pytest.approx(result["metrics"])
