@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +39,8 @@ def difference(actual: Any, expected: Any) -> Difference:
 
 
 def _leaf_difference(actual: Any, expected: Any) -> Difference:
+    if isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray):  # Labels that are strings.
+        return Difference(0.0, 0.0) if np.array_equal(actual, expected) else Difference(math.inf, math.inf)
     if not all(isinstance(value, Tensor | int | float) for value in (actual, expected)):
         same = type(actual).__name__ == type(expected).__name__ and (not isinstance(actual, str) or actual == expected)
         return Difference(0.0, 0.0) if same else Difference(math.inf, math.inf)
