@@ -20,7 +20,9 @@ from jitkit.cli.data_options import data_options
     help="The difference to allow, as a share of A's largest output. [default: 0.001; more for float16 and int8]",
 )
 @options.input_shape_option
+@options.input_kind_option
 @options.normalize_options
+@options.table_options
 @options.batch_size_option
 @options.seed_option
 @data_options
@@ -37,6 +39,7 @@ def command(
     batch_size: int,
     seed: int,
     data_settings: dict[str, Any],
+    **feeding: Any,
 ) -> dict[str, Any]:
     """Do two files compute the same?
 
@@ -52,7 +55,7 @@ def command(
         first,
         second,
         None if data is None else load_data(data, **data_settings),
-        options=PreprocessOptions(input_shape=list(input_shapes), normalize=normalize, mean=mean, std=std),
+        options=PreprocessOptions(input_shape=list(input_shapes), normalize=normalize, mean=mean, std=std, **feeding),
         tolerance=tolerance,
         batch_size=batch_size,
         seed=seed,

@@ -142,4 +142,4 @@ def _to_numpy(value: Any) -> Any:
 def _to_torch(value: Any) -> Any:
     if isinstance(value, list):
         return [_to_torch(item) for item in value]
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) and value.dtype != object else value
