@@ -116,6 +116,10 @@ def save(
         source = _opened(first.path, target)
         if preprocessor is not None:
             set_metadata(source.model, replace(metadata_of(source.model), **preprocessor.config()))
+        if feeder and bound and bound.task:
+            # How outputs are read may have been found with the inputs' scale, which the new file hides.
+            found = {name: value for name, value in bound.task.config().items() if name in ("task", "task_settings")}
+            set_metadata(source.model, replace(metadata_of(source.model), **found))
         job = _Job(target, source, bound, precision and _calibrated(precision, source, bound), example_inputs)
         write = partial(job.write, file, preprocessor if embed_preprocessing else None)
         result = with_tokenizer(source.model, file, write)
