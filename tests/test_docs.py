@@ -15,6 +15,7 @@ from jitkit.tasks.kinds import TASKS
 from jitkit.training.recipe import Recipe
 from tests.support import command_page
 from tests.support.samples import DIGITS, bars, onnx_file, run
+from tests.support.shapes import drawn, enlarger_file, pairs_folder, segmenter_file
 from tests.support.text_samples import write_text_files
 
 ROOT = Path(__file__).parent.parent
@@ -42,6 +43,12 @@ def write_the_readers_files(folder):
     for i, image in enumerate(images[:20]):
         (pets := folder / "photos" / ("cat", "dog")[i % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image[0].numpy()).save(pets / f"{i}.png")
+    segmenter_file(folder / "segmenter.onnx", 2)
+    enlarger_file(folder / "enlarger.onnx")
+    pairs_folder(folder / "streets", drawn, counts=(6, 2))
+    pairs_folder(
+        folder / "pairs", lambda n: (drawn(n, (16, 16))[0], drawn(n, (32, 32))[0]), ("inputs", "targets"), (4, 1)
+    )
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

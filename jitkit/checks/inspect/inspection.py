@@ -16,7 +16,7 @@ from jitkit.checks.inspect.outline import Layer, graph_outline, module_outline
 from jitkit.core.state import state_of
 from jitkit.model import findings_of, load
 from jitkit.probing.inputs import GivenShapes, input_specs, runnable_inputs
-from jitkit.probing.outputs import find_output
+from jitkit.probing.maps import find_scores
 from jitkit.probing.running import outputs_of
 from jitkit_converters.detection import detect
 from jitkit_converters.errors import JitkitError, UnsupportedError
@@ -130,7 +130,7 @@ def _output_ports(specs: tuple[ValueSpec, ...], outputs: Any) -> tuple[Port, ...
 
 def _head(model: nn.Module, inputs: tuple[Any, ...]) -> HeadSummary | None:
     with suppress(JitkitError, RuntimeError):  # Not every model has scores, or a backward pass.
-        spec = find_output(model, inputs)
+        spec = find_scores(model, inputs)
         head = find_head(model, inputs, spec)
         if head is not None or spec.final_activation:
             return HeadSummary(tuple(head.axes) if head else (), spec.num_classes, spec.final_activation)
