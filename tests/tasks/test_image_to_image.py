@@ -69,6 +69,8 @@ def test_a_file_of_fixed_size_runs_tile_by_tile_as_a_free_one_runs_whole(tmp_pat
     data, fixed = pairs_folder(tmp_path / "d", of_mixed_sizes, NAMES), enlarger_file(tmp_path / "m.onnx")
     metrics = expected(enlarger_file(tmp_path / "free.onnx", "H, W", "A, B"), of_mixed_sizes)[1]
     assert jitkit.evaluate(fixed, data).metrics == pytest.approx(metrics, rel=1e-4)
+    unchanged = jitkit.fit(jitkit.load(fixed), data, epochs=1, lr=0, augment=["flip"]).epochs[0]
+    assert unchanged.loss == pytest.approx(unchanged.val_loss, rel=0.3)  # So the targets follow the windows.
     history = jitkit.fit(jitkit.load(fixed), data, epochs=6, lr=0.02, augment=["flip"])
     assert history.metrics["psnr"] > history.initial_metrics["psnr"] + 1
 

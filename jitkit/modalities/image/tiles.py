@@ -77,7 +77,7 @@ class UnscaledImages(ImagePreprocessor):
         yield self, torch.arange(len(split))
 
     def choices(self) -> dict[str, Any]:
-        return super().choices() | {"--resize": "none"}
+        return super().choices() | {"--resize": "auto (not resized)"}
 
     def embedded(self) -> tuple[ImageSteps, Preprocessor]:
         return embedding.embedded(self, resizes=False)
