@@ -60,7 +60,8 @@ def command(
     if table is not None:
         write_table(table, predictions)
     elif not click.get_current_context().meta["json"]:
-        output.say(output.table(("Input", "Prediction"), [(item.input, item.shown()) for item in predictions]))
+        rows = [(item.input, *item.identifiers.values(), item.shown()) for item in predictions]
+        output.say(output.table(("Input", *predictions[0].identifiers, "Prediction"), rows))
     if folder is not None:
         output.note(f"Wrote {len(predictions):,} picture(s) to {folder}.")
     for guess in console.guesses:

@@ -29,7 +29,7 @@ from jitkit.modalities.protocol import Inputs
 from jitkit.modalities.text.given import given_texts
 from jitkit.model import load
 from jitkit.tasks.batches import SplitBatches
-from jitkit.tasks.binding import bind, infer_preprocessor
+from jitkit.tasks.binding import bind, preprocessor_for
 from jitkit.tasks.protocol import Drawing, sample_count
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torch_compat import tree_leaves
@@ -67,8 +67,10 @@ def predict(
         if output is not None:
             raise JitkitError("output draws on images that jitkit reads itself. Give their files, not a DataLoader.")
         return _of_batches(opened, Loader(images, batch_size), asked, progress)
-    split = _samples(opened.model, images, asked, reading)
-    binding, _ = bind(opened.model, [split], asked, progress, labelled=False)
+    given = _samples(opened.model, images, asked, reading)
+    binding, [split] = bind(opened.model, [given], asked, progress, labelled=False)
+    assert isinstance(split, Split)
+    identifiers = binding.preprocessor.identifiers(split)
     task, predictions = binding.task, dict[int, Prediction]()
     batch_size = task.hints.capped(batch_size)
     sources = [split.locate(position) for position in range(len(split))]
@@ -91,6 +93,7 @@ def predict(
                 answers = zip(piece.tolist(), task.decode(outputs, prepared.geometry), strict=True)
                 for index, (position, answer) in enumerate(answers):
                     fields: dict[str, Any] = {"input": sources[position]}
+                    fields["identifiers"] = {name: cells[position] for name, cells in identifiers.items()}
                     if folder and isinstance(task, Drawing):
                         image = preprocessor.preview(split, position)
                         picture = task.picture(answer, image, outputs, prepared.geometry, index)
@@ -118,8 +121,9 @@ def preprocess(model: ModelLike, inputs: Any, *, progress: Progress | None = Non
     """The arguments that `predict` would give the model, as one batch. `options` are those of `predict`."""
     reading, progress = DataSettings.taken_from(options), progress or Progress()
     module = model if isinstance(model, nn.Module) else load(model)
-    split = _samples(module, inputs, Options(**options), reading)
-    preprocessor = infer_preprocessor(module, split, Options(**options), progress)
+    given = _samples(module, inputs, Options(**options), reading)
+    preprocessor, [split] = preprocessor_for(module, [given], Options(**options), progress)
+    assert isinstance(split, Split)
     preprocessor = preprocessor.calibrated(module, split, lambda: None, progress)
     (first, positions), *others = preprocessor.groups(module, split, progress)
     if others:
