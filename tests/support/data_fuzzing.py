@@ -14,6 +14,7 @@ import torch
 
 from jitkit.builder.building import plan_of
 from jitkit.builder.parsing import PRESETS, SETTINGS
+from jitkit.data.masks import MASK
 from jitkit.data.reading import load_data, load_images
 from jitkit_converters.errors import JitkitError
 from tests.support.data_samples import (
@@ -49,6 +50,7 @@ def sound_folders():
     """In each, the first file is the one to damage."""
     images, labels = sample(5, 4)
     names, small = np.array(["cat", "dog", "emu"])[labels], labels.astype(np.uint8)
+    photo = {"images/1.png": picture_bytes(images[1])}
     tables = [
         csv_text(csv_rows(images, labels)),
         csv_text(csv_rows(images, labels, header=False, label_last=True), "\t"),
@@ -69,6 +71,10 @@ def sound_folders():
             {f"a/1.{kind}": picture_bytes(images[0], kind), "b/1.png": picture_bytes(images[1])}
             for kind in ("PNG", "JPEG", "GIF", "TIFF", "BMP")
         ),
+        *({"masks/1.png": picture_bytes(images[0] // 100, kind), **photo} for kind in ("PNG", "GIF", "TIFF")),
+        {"targets/1.png": picture_bytes(images[0]), **photo},
+        {"classes.txt": b"0 sky\n1 road\n2 car\n", "masks/1.png": picture_bytes(images[0] // 100), **photo},
+        {"class_dict.csv": b"a,0,0,0\nb,99,99,99\n", "masks/1.png": picture_bytes(images[0] // 128 * 99), **photo},
     ]
 
 
@@ -84,7 +90,9 @@ def read_all(folder, first, rng):
     if rng.random() < 0.25:
         found = [load_images([folder / first])]
     else:
-        found = [split.images for split in vars(load_data(folder)).values() if split]
+        splits = [split for split in vars(load_data(folder)).values() if split]
+        found = [split.images for split in splits]
+        assert all(len(split.columns[MASK].take(split.rows)) for split in splits if MASK in split.columns)
     for images in found:
         batch = images.take(torch.arange(len(images)), images.shape)
         assert batch.shape == (len(images), *images.shape) and batch.isfinite().all()
