@@ -60,13 +60,13 @@ def read_annotated(root: Path, tree: Tree, settings: DataSettings) -> dict[str, 
     classes, numbers = _classes(found)
     faults: dict[str, list[str]] = defaultdict(list)
     splits = {}
-    for name, annotations in _by_split(folder, found).items():
-        paths = [os.path.join(root, *each.image) for each in annotations]
+    for name, entries in _by_split(folder, found).items():
+        paths = [os.path.join(root, *each.image) for each in entries]
         images, kept = read_sound_files(paths, str(root), settings)
         rows = torch.arange(len(kept))
-        pairs = zip((annotations[index] for index in kept), images.sizes(rows).tolist(), strict=True)
+        pairs = zip((entries[index] for index in kept), images.sizes(rows).tolist(), strict=True)
         boxes = [_in_pixels(each, size, found.relative, numbers, faults) for each, size in pairs]
-        column = Boxes(boxes, [annotations[index].file or paths[index] for index in kept], found.ids)
+        column = Boxes(boxes, [entries[index].file or paths[index] for index in kept], found.ids)
         splits[name] = Split(str(root), None, torch.empty(len(kept), 0), rows, classes, {IMAGE: images, BOXES: column})
     for fault, files in faults.items():
         _log.warning(f"{fault.format(len(files))}: {listed(list(dict.fromkeys(files)), 3)}.")
@@ -90,12 +90,12 @@ def _classes(found: Annotations) -> tuple[tuple[str, ...] | None, dict[str | int
 
 def _by_split(folder: Folder, found: Annotations) -> dict[str, list[Annotation]]:
     """With the images that lie among the annotated ones, as negatives."""
-    annotations = list(found.images)
-    if not any(each.split for each in annotations) and found.ids is None and not folder.problems:
-        places, taken = {each.image[:-1] for each in annotations}, {each.image for each in annotations}
-        annotations += [Annotation(image, "") for image in folder.images if image[:-1] in places and image not in taken]
+    entries = list(found.images)
+    if not any(each.split for each in entries) and found.ids is None and not folder.problems:
+        places, taken = {each.image[:-1] for each in entries}, {each.image for each in entries}
+        entries += [Annotation(image, "") for image in folder.images if image[:-1] in places and image not in taken]
     splits: dict[str, dict[PathParts, Annotation]] = defaultdict(dict)
-    for each in annotations:
+    for each in entries:
         split = (split_of(each.image[:-1]) or "unnamed") if each.split is None else each.split
         if (other := splits[split].setdefault(each.image, each)) is not each:
             image = os.path.join(folder.root, *each.image)
@@ -112,9 +112,9 @@ def _by_split(folder: Folder, found: Annotations) -> dict[str, list[Annotation]]
     if not kept:
         raise JitkitError(f"The annotations in {folder.root} hold no box for any image of a split.")
     used = {image for images in kept.values() for image in images}
-    if unused := [os.path.join(*each.image) for each in annotations if each.image not in used]:
+    if unused := [os.path.join(*each.image) for each in entries if each.image not in used]:
         _log.warning(f"Left out {len(unused):,} image(s) that are in no split with boxes: {listed(unused, 3)}.")
-    if bare := [os.path.join(*each.image) for each in annotations if not each.file and each.image in used]:
+    if bare := [os.path.join(*each.image) for each in entries if not each.file and each.image in used]:
         _log.warning(f"{len(bare):,} image(s) have no annotation file, and count as empty: {listed(bare, 3)}.")
     order = {image: place for place, image in enumerate(folder.images)}
     return {name: [images[image] for image in sorted(images, key=order.__getitem__)] for name, images in kept.items()}
