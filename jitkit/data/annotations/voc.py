@@ -57,7 +57,7 @@ def _lists(folder: Folder) -> dict[str, str]:
     """The split of each stem. train.txt and val.txt outweigh trainval.txt."""
     files = [file for file in folder.files(".txt") if "imagesets" in map(str.lower, file[-3:-1])]
     files = [file for file in files if file[-2].lower() in ("main", "imagesets")]
-    splits = {}
+    splits: dict[str, str] = {}
     for file in sorted(files, key=lambda file: stem_of(file[-1]) != "trainval"):
         name = stem_of(file[-1])
         if split := "train" if name == "trainval" else name.isalpha() and split_of([name]):

@@ -30,7 +30,7 @@ def write_resized(loaded: Loaded, tensors: Mapping[str, Tensor], changes: SizeCh
         new: dict[tuple[int, int | str], list[int]] = {}
         for kind, places in _lists(plan, affected):
             sizes = [place and _values(plan, *place[:2])[place[2]] for place in places]
-            for position, growth in changes.of(kind, sizes).items():  # type: ignore[arg-type]
+            for position, growth in changes.of(kind, sizes).items():
                 node, key, index = places[position]  # type: ignore[misc]
                 if node.site is not None:
                     new.setdefault((node.site, key), _values(plan, node, key))[index] = sizes[position] + growth  # type: ignore[operator]
