@@ -77,8 +77,8 @@ def rename_classes(files: dict[str, str | bytes], renamed: Mapping[tuple[str, ..
         new = changed(old) if name in _LABEL_KEYS or _LABEL_FILE.fullmatch(name.lower()) else old
         if new is old and isinstance(old, dict):
             lists = {key: changed(old[key]) for key in _LABEL_KEYS if key in old}
-            counts = {"nc": len(_names(each)) for key, each in lists.items() if "nc" in old and each is not old[key]}
-            new = old | lists | counts
+            counts = [len(_names(each)) for key, each in lists.items() if "nc" in old and each is not old[key]]
+            new = old | lists | ({"nc": counts[0]} if counts else {})
         if new != old:
             files[name] = new if isinstance(new, str) else repr(new) if text == repr(old) else json.dumps(new)
 

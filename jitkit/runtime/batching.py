@@ -99,7 +99,8 @@ def choose_method(forward: Forward, example: Batch, stored: int, tolerance: floa
             break
     else:
         return None
-    if _is_ragged(pieces):
+    # A detector that finds nothing in the probe shows nothing of how it takes a batch.
+    if _is_ragged(pieces) or (stored == 1 and not any(map(Tensor.numel, tensors_in(pieces)))):
         return "looped" if stored == 1 else "stored"
     if padded := with_padding(probe.values, lambda values: _pieces(forward, replace(probe, values=values), stored)):
         probe = replace(probe, values=padded)
