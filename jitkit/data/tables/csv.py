@@ -76,7 +76,7 @@ class CsvTable:
         """
         dtype: type = np.uint8
         buffer, width, lines, strings = bytearray(), 0, [], []
-        for block in blocks_of(self._body(), self.width):
+        for block in _blocks(self._body(), self.width):
             columns = cells_of(block, self._delimiter)
             numbers = self._numbers([columns[column] for column in numeric], numeric, block, width)
             if dtype is np.uint8 and not np.array_equal(numbers, numbers.clip(0, 255).round()):
@@ -176,7 +176,7 @@ def named_columns(header: list[str], sample: Sequence[list[str]], where: str) ->
     return names
 
 
-def blocks_of(records: Iterator[Record], width: int) -> Iterator[list[Record]]:
+def _blocks(records: Iterator[Record], width: int) -> Iterator[list[Record]]:
     """Arrow spends time on each column of each block, so a wide table gets large blocks."""
     block, size, most = [], 0, max(_BLOCK_CELLS // width, 500)
     for record in records:

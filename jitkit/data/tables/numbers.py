@@ -57,12 +57,12 @@ class NumberReader:
     def __init__(self, name: str, marks: Sequence[set[str]] = ()) -> None:
         """`marks` are the decimal marks that were seen, the most telling evidence first."""
         self.name, self.flaw = name, None
-        self._mark = next((min(seen) for seen in marks if len(seen) == 1), None)
+        self.mark = next((min(seen) for seen in marks if len(seen) == 1), None)
 
     flaw: str | None
 
     def read(self, cells: pa.Array, locate: Locator) -> np.ndarray:
-        if self._mark != ",":
+        if self.mark != ",":
             try:
                 return np.asarray(cells.cast(pa.float64()))
             except pa.ArrowInvalid:
@@ -86,19 +86,19 @@ class NumberReader:
         """The numbers, and where a cell is neither one nor missing."""
         cells = compute.utf8_lower(compute.utf8_trim_whitespace(cells))
         missing, percent = np.asarray(compute.is_in(cells, pa.array(MISSING))), compute.ends_with(cells, "%")
-        if self._mark is None:
+        if self.mark is None:
             marks = decimal_marks(cells.filter(compute.match_substring_regex(cells, "[.,]")).to_pylist()[:5000])
-            self._mark = marks.pop() if len(marks) == 1 else None
+            self.mark = marks.pop() if len(marks) == 1 else None
         if _matching(cells, r"[^0-9.,e+-]").filter(~missing).true_count:
             truths = pa.array(list(_TRUTHS.values())).take(compute.index_in(cells, pa.array(list(_TRUTHS))))
             cells = compute.replace_substring(compute.coalesce(truths, cells), "\u2212", "-")
             for pattern, plain in ((r"^\((.*)\)$", r"-\1"), (_CURRENCY, r"\1"), (r"[\s\x{a0}\x{202f}]*%$", "")):
                 cells = compute.replace_substring_regex(cells, pattern, plain)
-        separators = f"[{_SPACES}{_OTHER.get(self._mark or '', '')}]"
+        separators = f"[{_SPACES}{_OTHER.get(self.mark or '', '')}]"
         grouped = _matching(cells, rf"^[+-]?[1-9]\d{{0,2}}({separators}\d{{2,3}})*{separators}\d{{3}}([.,]\d*)?$")
         if grouped.true_count:
             cells = compute.if_else(grouped, compute.replace_substring_regex(cells, separators, ""), cells)
-        if self._mark is not None:
+        if self.mark is not None:
             cells = compute.replace_substring(cells, ",", ".")
         plain = _matching(cells, _PLAIN)
         values = np.asarray(compute.if_else(plain, cells, "nan").cast(pa.float64()))

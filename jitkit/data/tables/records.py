@@ -37,11 +37,11 @@ def records_of(lines: Iterator[str], path: Path, delimiters: str = DELIMITERS) -
     """The delimiter, which is the one that sets most numbers apart, and the records that hold anything."""
     head = _head(lines)
     delimiter = max(delimiters, key=lambda delimiter: sum(_count_numbers(line, delimiter) for line in head))
-    return delimiter, _records(enumerate(itertools.chain(head, lines), 1), delimiter, path)
+    return delimiter, records_in(enumerate(itertools.chain(head, lines), 1), delimiter, path)
 
 
-def mixed_records_of(lines: Iterator[str], path: Path) -> tuple[str, Iterator[Record]]:
-    """For a table that may hold no number. Its delimiter is the one that gives most rows the same width."""
+def delimited(lines: Iterator[str]) -> tuple[str, Iterator[tuple[int, str]]]:
+    """For a table that may hold no number: the delimiter that gives most rows one width, and the numbered lines."""
     head = _head(lines)
     unquoted = [line for line in re.sub('"[^"]*"', "_", "".join(head)).split("\n") if line.strip(DELIMITERS)]
 
@@ -55,7 +55,7 @@ def mixed_records_of(lines: Iterator[str], path: Path) -> tuple[str, Iterator[Re
         spaced = len(cells) > 1.5 * len(unquoted) and 2 * sum(number_in(cell) is None for cell in cells) <= len(cells)
         few = [each for each in "\t;|," if unquoted[1:] and all(each in line for line in unquoted[-2:])]
         delimiter = " " if spaced else few[0] if few and len(unquoted) < 8 else _NO_DELIMITER
-    return delimiter, _records(enumerate(itertools.chain(head, lines), 1), delimiter, path, prose=True)
+    return delimiter, enumerate(itertools.chain(head, lines), 1)
 
 
 def _head(lines: Iterator[str]) -> list[str]:
@@ -95,7 +95,7 @@ def _count_numbers(line: str, delimiter: str) -> int:
     return sum(number_in(cell.strip().strip('"')) is not None for cell in cells) + (len(cells) > 1)
 
 
-def _records(lines: Iterator[tuple[int, str]], delimiter: str, path: Path, prose: bool = False) -> Iterator[Record]:
+def records_in(lines: Iterator[tuple[int, str]], delimiter: str, path: Path, prose: bool = False) -> Iterator[Record]:
     """Arrow takes neither rows of several widths nor spaces before a quote, so both are evened out for it.
 
     With `prose`, a cell of several lines may hold any number of delimiters, if it ends where a cell can end.

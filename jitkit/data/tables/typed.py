@@ -5,7 +5,9 @@ from __future__ import annotations
 import csv
 import io
 import json
+import logging
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from itertools import chain
@@ -21,7 +23,9 @@ from jitkit.data.streams import expansion_limit, opened
 from jitkit.data.tables.decoding import lines_of
 from jitkit.data.tables.frames import MOST_EXACT_CELLS, Frame, distinct_names, narrowed
 from jitkit.data.tables.numbers import are_numbers
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
+
+_log = logging.getLogger(__name__)
 
 _MOST_CELLS_FOR_A_CHARACTER = 20
 Typed = tuple[Mapping[Any, Any], Locator]
@@ -33,8 +37,8 @@ def typed_file(path: Path, encoding: str | None) -> Typed | None:
         start = stream.read(512)
         if start.startswith(b"PAR1") and not start[4:5].isalnum():
             return _parquet(start + stream.read(expansion_limit(path.stat().st_size)), path)
-    start = start.translate(None, b"\0\xef\xbb\xbf\xfe\xff \t\r\n")
-    return _json(path, encoding) if start.startswith((b'{"', b'[{"')) else None
+    start = start.translate(None, b"\0\xef\xbb\xbf\xfe\xff \t\r")
+    return _json(path, encoding) if re.match(rb'((#|//|```).*\n|\n)*(\[\n*)?\{\n*"', start) else None
 
 
 def typed_object(table: Any, source: str) -> Typed:
@@ -104,6 +108,9 @@ def _json(path: Path, encoding: str | None) -> Typed:
     """One object in each line, or one list of objects."""
     with closing(lines_of(path, encoding)) as lines:  # type: ignore[type-var]
         numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    if notes := {number for number, line in numbered if line.lstrip().startswith(("#", "//", "```"))}:
+        _log.warning(f"{path}: left out line(s) {listed(sorted(notes))}, which hold a note.")
+        numbered = [(number, line) for number, line in numbered if number not in notes]
     size, places = sum(len(line) for _, line in numbered), [f"line {number}" for number, _ in numbered]
     if numbered and numbered[0][1].lstrip().startswith("["):
         rows = _parsed("".join(line for _, line in numbered), str(path))
