@@ -19,7 +19,10 @@ from jitkit.modalities.image.resize import CHANNEL_ORDERS, RULES
 from jitkit_converters.errors import JitkitError
 
 Command = Callable[..., Any]
-_TASK_HELP = "classification or regression. auto takes the file's record, else what the model and the data show."
+_TASK_HELP = (
+    "classification, regression (also of images), segmentation or detection. auto takes the file's record, else what "
+    "the model and the data show."
+)
 
 FILE = click.Path(path_type=Path, readable=False)
 """A path that click does not check: a missing file is a refusal (status 1) with its own message, not wrong usage."""
