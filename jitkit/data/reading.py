@@ -15,6 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from jitkit.data import folders
+from jitkit.data.annotations.reading import read_annotated, read_annotation_file
 from jitkit.data.arrays import arrays_in, read_arrays, read_unlabelled
 from jitkit.data.detection import ARRAY_KINDS, Kind, kind_of
 from jitkit.data.image_pairs import read_image_pairs
@@ -58,7 +59,7 @@ def load_data(path: str | os.PathLike[str] | Any, **options: Any) -> Data:
             existing(settings.labels)
         splits = _read_folder(path, settings)
     else:
-        splits = _read_file(path, settings)
+        splits = read_annotation_file(path, settings) or _read_file(path, settings)
     return Data(splits.get("train"), splits.get("val"), splits.get("test"))
 
 
@@ -204,6 +205,8 @@ def _read_folder(root: Path, settings: DataSettings) -> dict[str, Split]:
         raise JitkitError(f"--labels goes with one file of images, or a folder of image files, and {root} is neither.")
     if pairs := read_image_pairs(root, tree, settings):
         return pairs
+    if annotated := read_annotated(root, tree, settings):
+        return annotated
     if listing := label_tables(root, tree, settings):
         return read_labelled_files(root, tree, listing, settings)
     arrays = _arrays_of(files) if picture_folders < 2 or pictures <= _FEW_IMAGES else []
