@@ -25,6 +25,12 @@ class _Console(Console):
 @click.argument("model", type=options.FILE)
 @click.argument("inputs", metavar="INPUT...", type=options.FILE, nargs=-1, required=True)
 @click.option("--top-k", type=click.IntRange(1), metavar="K", default=3, show_default=True, help="Classes to show.")
+@click.option(
+    "--min-score",
+    type=click.FloatRange(0, 1),
+    metavar="S",
+    help="Leave out boxes with a lower score. [default: 0.25, and 0.001 in --json]",
+)
 @click.option("--csv", "table", type=options.FILE, metavar="FILE", help="Also write the predictions as a table.")
 @click.option(
     "-o",

@@ -4,6 +4,7 @@ from typing import Any
 
 from jitkit.tasks.classification.task import Classification
 from jitkit.tasks.custom.task import CustomLoss
+from jitkit.tasks.detection.task import Detection
 from jitkit.tasks.protocol import Context, Task
 from jitkit.tasks.regression.task import Regression
 from jitkit.tasks.restoration.task import ImageToImage
@@ -19,6 +20,7 @@ class _AnyRegression(Regression):
 
 
 TASKS: dict[str, type[Task]] = {
+    "detection": Detection,
     "segmentation": Segmentation,
     "image-to-image": ImageToImage,
     "classification": Classification,
