@@ -199,7 +199,7 @@ def _holds_units(rows: Sequence[list[str]]) -> bool:
     """Whether the first row has only words over the columns of numbers, as a second line of the header has."""
     below = itertools.zip_longest(*rows[1:6], fillvalue="")
     cells = [cell for cell, own in zip(rows[0], below, strict=False) if all(map(is_number, own))]
-    return not any(map(is_number, cells)) and sum(not is_missing(cell) for cell in cells) > 1
+    return not any(map(is_number, cells)) and sum(cell == "-" or not is_missing(cell) for cell in cells) > 1
 
 
 def _locator(path: Path, lines: np.ndarray) -> Callable[[int], str]:
