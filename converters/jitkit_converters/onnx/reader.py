@@ -17,6 +17,10 @@ from jitkit_converters.onnx.writeback.source_file import METADATA_KEY, OnnxSourc
 from jitkit_converters.protocol import Loaded
 
 _KEPT_APART_BYTES = 2**12
+_NO_GRADIENTS = (
+    "Trees and support vector machines are not learned by gradient descent, so they cannot be tuned: fit them again "
+    "in the library that made them."
+)
 # Attributes of the wrong type, or text that is no UTF-8, can surface anywhere.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 
@@ -76,8 +80,10 @@ def _load(model: ModelProto, path: Path) -> Loaded:
 def _refuse_missing(path: Path, missing: dict[str, str]) -> None:
     if missing:
         listed = "".join(f"\n  {what}" + (f", first in {where}" if where else "") for what, where in missing.items())
+        unlearned = any(name in what for what in missing for name in ("TreeEnsemble", "SVMClassifier", "SVMRegressor"))
+        advice = _NO_GRADIENTS if unlearned else "Export the model without these."
         raise UnsupportedError(
-            f"{path} uses what jitkit cannot run in torch:{listed}\n"
-            "Export the model without these. `jitkit inspect` still shows what is in it.",
+            f"{path} uses what jitkit cannot run in torch:{listed}\n{advice} `jitkit inspect` still shows what is in "
+            "it, and eval, predict and compare take it if onnxruntime does.",
             missing,
         )

@@ -18,7 +18,7 @@ from torch import Tensor
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.onnx.file import external_data, protos, tensors
 from jitkit_converters.onnx.file.protos import DamageError
-from jitkit_converters.onnx.file.signature import fed_inputs, spec_of
+from jitkit_converters.onnx.file.signature import fed_inputs, label_tables, spec_of
 from jitkit_converters.onnx.ops.dtypes import DTYPES
 from jitkit_converters.onnx.passes import acceptance, control, functions
 from jitkit_converters.onnx.passes.graph import Graph, Node, Reference
@@ -75,6 +75,7 @@ class Builder:
         self._external_data = external_data.Reader(path)
         self._sparse_elements = 0
         self._sizes: dict[int, int] = {}
+        self._labels = label_tables(model.graph)
 
     def build(self) -> Graph:
         opsets = protos.opsets(self._model)
@@ -107,7 +108,10 @@ class Builder:
         for name, other in zip(reversed(inputs), reversed(like), strict=False):
             self._types.note_like(name, other)
         for tensor in proto.initializer:
-            self._store(tensor.name, tensor, scope)
+            if wanted and tensor.name in self._labels:  # Its readers get the strings as an attribute.
+                self.stored[self._define(tensor.name, scope)] = Stored(torch.arange(0), TensorProto.INT64, None)
+            else:
+                self._store(tensor.name, tensor, scope)
         for sparse in proto.sparse_initializer:
             self._store(sparse.values.name, sparse, scope)
         nodes = self._nodes(proto.node, scope)
@@ -147,6 +151,8 @@ class Builder:
                 for name in attributes.keys() & operator.learned:
                     weight = f"{node.outputs[0] if node.site is None else self._name_of(node)}.{name}"
                     attributes[name] = Reference(self._store(weight, bound[name][0], scope))
+                if node.op_type == "ArrayFeatureExtractor" and node.inputs[0] in self._labels:
+                    attributes["labels"] = self._labels[node.inputs[0]]
                 self._types.note(node, resolved)
                 return [replace(node, attributes=attributes)]
             problem = objection
