@@ -58,7 +58,7 @@ class Tokenizer:
     def pad_id(self) -> int:
         stated = self.padding.get("pad_id")
         known = (self.vocabulary[token] for token in _PAD_TOKENS if token in self.vocabulary)
-        return stated if isinstance(stated, int) else next(known, 0)
+        return stated if type(stated) is int and stated in self.vocabulary.values() else next(known, 0)
 
     @cached_property
     def fingerprint(self) -> str:

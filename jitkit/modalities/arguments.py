@@ -38,7 +38,7 @@ class Arguments:
         try:
             every = inspect.signature(model.forward).parameters.values()
         except ValueError:  # A ScriptModule's method has none.
-            return Arguments((), (), True, True)
+            return Arguments((), (), more_positional=True)
         named = tuple(each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
         if (state := find_state(model)) is None:
             kinds = {each.kind for each in every}

@@ -267,3 +267,12 @@ def test_a_rebuilt_encoder_takes_a_head_and_any_length():
     model.save("t.safetensors")
     jitkit.load_weights(original := jitkit.load("encoder/model.pt"), "t.safetensors")
     torch.testing.assert_close(original(*inputs), model(*inputs))
+
+
+def test_an_empty_text_and_a_sentence_taken_for_a_header_are_named(tmp_path):
+    model = classifier()
+    with pytest.warns(UserWarning, match="empty in 1 row.*line 3"):
+        jitkit.predict(model, table_file(tmp_path / "gap.csv", ["id", "text"], [(1, "fee"), (2, "")]))
+    with pytest.warns(UserWarning, match="--no-header"):
+        jitkit.predict(model, bare := table_file(tmp_path / "bare.csv", ["where is my card"], [["why the fee"]]))
+    assert len(jitkit.predict(model, bare, header=False)) == 2

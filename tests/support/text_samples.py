@@ -15,7 +15,7 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *" ".join([*TOPICS.values(), FILLER
 WIDTH, POSITIONS = 16, 128
 
 
-def tokenizer_file(path, words=WORDS, **settings):
+def tokenizer_bytes(words=WORDS, **settings):
     ends = {"cls": ["[CLS]", words.index("[CLS]")], "sep": ["[SEP]", words.index("[SEP]")]}
     vocabulary = {word: number for number, word in enumerate(words)}
     stored = {
@@ -26,7 +26,11 @@ def tokenizer_file(path, words=WORDS, **settings):
         "post_processor": {"type": "BertProcessing", **ends},
         "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"},
     }
-    path.write_text(json.dumps(stored | settings))
+    return json.dumps(stored | settings).encode()
+
+
+def tokenizer_file(path, words=WORDS, **settings):
+    path.write_bytes(tokenizer_bytes(words, **settings))
     return path
 
 

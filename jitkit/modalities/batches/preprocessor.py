@@ -69,8 +69,8 @@ class PassThrough(Preprocessor):
     def _by_name(self, given: Mapping[str, Any]) -> Inputs:
         """A model that takes one argument, by another name, takes the dict itself; a file says if it is a tensor."""
         arguments, one_tensor = self.arguments, [spec.kind for spec in self.specs] == ["tensor"]
-        needs = arguments.required
-        if len(needs) == 1 and arguments.taken(given).keys().isdisjoint(needs):
+        needs, taken = arguments.required, arguments.taken(given)
+        if (len(needs) == 1 and needs[0] not in taken) or not (needs or taken):
             if one_tensor and len(given) == 1:
                 return tuple(given.values())
             if not one_tensor and len(self.specs) < 2:

@@ -94,6 +94,8 @@ class TextPreprocessor(Preprocessor):
             guessed.append(f"That the text is in {titles(names)} is a guess. Confirm or change it with --text-column.")
         if source.header and source.header.doubt and len(source.columns) > 1:
             guessed.append(source.header.doubt)
+        if len(names[0].split()) > 2 and len(source.header.order if source.header else ()) == len(names):
+            progress.warn(f"{titles(names)} is read as the header of {source.source}. If it is text, pass --no-header.")
         if not pads and not feed.length:
             progress.chose("padding", "none", "it changes this model's outputs, so texts of one length run together")
         most = _max_length(model, tokenizer, feed, row, _number(record, "max_length"), options, progress)
@@ -144,8 +146,8 @@ class TextPreprocessor(Preprocessor):
         if feed.length or self.pads:
             side = " on the left" * feed.left
             padding = f"Pad{side} with the id {feed.pad_id} to {feed.length or 'the longest in the batch'}."
-        inputs = "; ".join(f"{name} is {_MEANINGS[role]}" for name, role in feed.roles.items())
-        return f"Encode {what} with the tokenizer beside it, cut at {self.max_length} tokens. {padding} {inputs}."
+        inputs = "; ".join(f"{_MEANINGS[role]} as {name}" for name, role in feed.roles.items())
+        return f"Encode {what} with its tokenizer, cut at {self.max_length} tokens. {padding} Pass {inputs}."
 
     def identifiers(self, split: Split) -> Mapping[str, Sequence[str]]:
         columns: Any = split.columns if split.header else {}
@@ -173,6 +175,9 @@ class TextPreprocessor(Preprocessor):
                         f"{cut:,} of the {len(tokens.uncut):,} rows of {split.source} were cut at {self.max_length} "
                         f"tokens (--max-length); the longest has {int(tokens.uncut.max()):,}."
                     )
+                if tokens.empty:
+                    first = columns[0].locate(tokens.empty[0])
+                    self.progress.warn(f"The text is empty in {len(tokens.empty):,} row(s), the first at {first}.")
             return self._tokens[key][1]
 
 

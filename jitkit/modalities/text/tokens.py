@@ -26,13 +26,16 @@ class Tokens:
     ends: Tensor
     uncut: Tensor
     """The lengths before any row was cut."""
+    empty: list[int]
+    """The rows in which a text is missing."""
 
     @staticmethod
     def of(columns: Sequence[Numbers | Texts], tokenizer: Tokenizer, max_length: int) -> Tokens:
-        ids, types, lengths, uncut = [], [], list[int](), list[int]()
+        ids, types, lengths, uncut, empty = [], [], list[int](), list[int](), list[int]()
         for rows in torch.arange(len(columns[0])).split(_CHUNK):
             texts = texts_at(columns, rows)
             encoded = tokenizer.encode(texts)
+            empty += [len(uncut) + i for i, text in enumerate(texts) if not (text and all(text))]
             uncut += map(len, encoded)
             long = [i for i, each in enumerate(encoded) if len(each) > max_length]
             cut = tokenizer.encode([texts[i] for i in long], max_length) if long else []
@@ -44,7 +47,7 @@ class Tokens:
         if 0 in lengths:
             raise JitkitError(f"The text at {columns[0].locate(lengths.index(0))} has no tokens. Fill or remove it.")
         sizes, joined = torch.tensor(lengths), (torch.from_numpy(np.concatenate(each)) for each in (ids, types))
-        return Tokens(next(joined), next(joined), sizes, sizes.cumsum(0), torch.tensor(uncut))
+        return Tokens(next(joined), next(joined), sizes, sizes.cumsum(0), torch.tensor(uncut), empty)
 
     def take(self, rows: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The ids and the types."""
