@@ -75,7 +75,8 @@ class Batches(ABC):
 
     def _batch(self, prepared: Prepared, targets: Any, whole: Any, size: int, positions: Tensor | None) -> Batch:
         targets = self.task.encode(sent(targets, self.device), prepared.geometry)
-        return Batch(prepared.inputs, targets, whole, self.shard.rank < size, positions, prepared.geometry)
+        inputs = self.task.arguments(prepared.inputs, targets)
+        return Batch(inputs, targets, whole, self.shard.rank < size, positions, prepared.geometry)
 
 
 class SplitBatches(Batches):
@@ -102,7 +103,8 @@ class SplitBatches(Batches):
             draws, batches = None if seed is None else self._draws(seed + number + 1, len(whole)), list[Batch]()
             for positions, raw, targets in parts:
                 if self.features is not None:
-                    prepared = Prepared(self._rows(tuple(self.features), positions))
+                    geometry = self.preprocessor.geometry(split, positions, self.device)
+                    prepared = Prepared(self._rows(tuple(self.features), positions), geometry)
                 else:
                     raw = sent(raw, self.device) if self._resident is None else self._rows(self._resident, positions)
                     prepared = self.preprocessor(raw, draws)
