@@ -16,7 +16,8 @@ class _AnyRegression(Regression):
 
     @classmethod
     def infer(cls, context: Context) -> Any:
-        return (ImageToImage if ImageToImage.claims(context) else Regression).infer(context)
+        of_images = Segmentation.has_targets(context) or ImageToImage.claims(context)
+        return (ImageToImage if of_images else Regression).infer(context)
 
 
 TASKS: dict[str, type[Task]] = {

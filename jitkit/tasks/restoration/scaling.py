@@ -17,11 +17,12 @@ from jitkit.data.split import Images, Split
 from jitkit.modalities.image.normalization import PRESETS, Normalization
 from jitkit.modalities.image.preprocessor import ImagePreprocessor
 from jitkit.probing.maps import MapSpec
+from jitkit.probing.untrained import is_untrained
 
 _SAMPLES = 4
 _COARSE = 32
-"""Scalings are compared on so many pixels a side, where noise and blur play no part."""
-_CLEAR_FACTOR = 2
+"""Scalings are first compared on so many pixels a side, where noise and blur play no part."""
+_CLEAR_FACTOR = 1.25
 """Convolutions and ReLU do about as well at any scale, so a rarer scaling must beat a usual one clearly."""
 _USUAL = [PRESETS[name] for name in ("unit", "signed", "raw", "imagenet")]
 
@@ -47,25 +48,40 @@ def find_scalings(model: nn.Module, images: ImagePreprocessor, output: MapSpec, 
     positions = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:_SAMPLES]
     pixels, white, geometry = images.windows(split, positions)
     pixels = images.ordered(pixels).to(device_of(model))
-    references = [_coarse(pixels.float() / white)]
+    references = [pixels.float() / white]
     if isinstance(targets := split.columns.get(TARGET), Images):
         carried = geometry.maps_to_input(own_pixels(targets, split.rows[positions], output.num_classes), output.size)
-        references.append(_coarse(carried).to(pixels.device))
+        references.append(images.ordered(carried).to(pixels.device))
     usual = [each for each in _USUAL if len(each.mean) <= images.layout.image[0]]
-    usual = usual if "normalization" in images.undecided else [images.normalization]
-    usual = usual if images.layout.dtype.is_floating_point else [PRESETS["raw"]]
+    if "normalization" not in images.undecided:
+        usual = [images.normalization]
+    elif not images.layout.dtype.is_floating_point:
+        usual = [PRESETS["raw"]]
+    elif is_untrained(model):
+        usual = usual[:1]  # With a skip connection it would favour raw values, beside which its own share vanishes.
     errors, made = {}, {}
     for fed in usual:
         with evaluating(model):
             made[fed] = output.scores(model(images.layout.arranged(pixels, white, fed))).movedim(-1, 1)
         for read in dict.fromkeys([fed, *_USUAL[:3]]):
-            coarse = _coarse(as_pixels(made[fed], read))
-            errors[fed, read] = min(_unexplained(coarse, reference) for reference in references)
+            result = as_pixels(made[fed], read)
+            errors[fed, read] = min(_unexplained(_coarse(result), _coarse(each)) for each in references)
     least = min(errors.values())
-    if least < 0.5:
-        ranked = sorted(errors, key=lambda pair: pair[0] != pair[1])
-        return Scalings(*next(pair for pair in ranked if errors[pair] <= _CLEAR_FACTOR * least + 0.01), True)
-    return Scalings(usual[0], _by_range(model, images, pixels / white, made[usual[0]], usual[0]), False)
+    if least >= 0.5:
+        return Scalings(usual[0], _by_range(model, images, pixels / white, made[usual[0]], usual[0]), False)
+    close = sorted((p for p in errors if errors[p] <= 2 * least + 0.01), key=lambda pair: pair[0] != pair[1])
+    if len(references) == 1:
+        return Scalings(*close[0], len(close) == 1)
+    errors = {(fed, read): _unexplained(as_pixels(made[fed], read), references[1]) for fed, read in close}
+    return Scalings(*next(pair for pair in close if errors[pair] <= _CLEAR_FACTOR * min(errors.values())), True)
+
+
+def resembles_input(model: nn.Module, images: ImagePreprocessor, output: MapSpec, split: Split) -> bool:
+    pixels, white, _ = images.windows(split, torch.arange(min(len(split), _SAMPLES)))
+    pixels = pixels.to(device_of(model))
+    with evaluating(model):
+        made = output.scores(model(images.layout.arranged(pixels, white, images.normalization))).movedim(-1, 1)
+    return bool(torch.stack([_coarse(made).flatten(), _coarse(pixels.float()).flatten()]).corrcoef()[0, 1] > 0.98)
 
 
 def own_pixels(targets: Images, rows: Tensor, channels: int) -> list[Tensor]:

@@ -27,10 +27,10 @@ from jitkit.modalities.image.normalization import PRESETS, Normalization, named_
 from jitkit.modalities.image.tiles import UnscaledImages, tiled
 from jitkit.modalities.protocol import Preprocessor
 from jitkit.tasks.objectives import choose_objective
-from jitkit.tasks.pixels import Maps, PixelTask, as_picture, resized, unasked_map
+from jitkit.tasks.pixels import Maps, PixelTask, as_picture, input_size, resized, unasked_map
 from jitkit.tasks.protocol import Context, Drawn, Hints, Illustrate
 from jitkit.tasks.restoration.metrics import Fidelity
-from jitkit.tasks.restoration.scaling import as_pixels, find_scalings, own_pixels
+from jitkit.tasks.restoration.scaling import as_pixels, find_scalings, own_pixels, resembles_input
 from jitkit_converters.errors import JitkitError
 
 NAME = "image-to-image"
@@ -64,7 +64,18 @@ class ImageToImage(PixelTask):
     def claims(cls, context: Context) -> bool:
         if context.sources:
             return cls.has_targets(context)
-        return context.saved.task == NAME or bool((found := unasked_map(context)) and found.num_classes in (1, 3))
+        if context.saved.task == NAME or not (found := unasked_map(context)) or found.num_classes not in (1, 3):
+            return context.saved.task == NAME
+        if context.options.task != "auto" or found.size[0] > input_size(context)[0]:
+            return True
+        if found.kind == "logits" and resembles_input(
+            context.model, cast(Any, context.preprocessor), found, cast(Split, context.reference)
+        ):
+            return True
+        raise JitkitError(
+            f"{name_of(context.model)} returns a map of {found.num_classes} channel(s), which may be a mask or an "
+            "image. Say which, with --task segmentation or --task regression."
+        )
 
     @classmethod
     def infer(cls, context: Context) -> Self:
@@ -100,7 +111,7 @@ class ImageToImage(PixelTask):
         context.progress.chose("output's scale", found.output, reason)
         doubt = (
             f"The scales of the input ({found.input}) and the output ({found.output}) are a guess, as the model's "
-            "output was like neither its input nor a target. If you know the input's, give --normalize."
+            "output does not settle them. If you know the input's, give --normalize."
         )
         return replace(
             self, scaling=found.output, images=replace(images, doubts=images.doubts + (doubt,) * (not found.sure))

@@ -25,7 +25,7 @@ from jitkit.modalities.image.geometry import Geometry
 from jitkit.modalities.protocol import Inputs, Judge, Trial
 from jitkit.tasks.classes import Classes, renumbered
 from jitkit.tasks.objectives import choose_objective, class_weights
-from jitkit.tasks.pixels import Maps, PixelTask, input_size, resized, unasked_map
+from jitkit.tasks.pixels import Maps, PixelTask, resized, unasked_map
 from jitkit.tasks.protocol import Batch, Context, Drawn, Hints, Illustrate
 from jitkit.tasks.segmentation.loss import PixelLoss
 from jitkit.tasks.segmentation.metrics import PixelCounts, mask_of
@@ -61,15 +61,7 @@ class Segmentation(PixelTask):
         if context.sources:
             return cls.has_targets(context)
         found = unasked_map(context)
-        if found is None:
-            return False
-        of_classes = found.decides or found.kind == "softmax" or found.num_classes not in (1, 3)
-        if not of_classes and found.size[0] <= input_size(context)[0]:
-            raise JitkitError(
-                f"{name_of(context.model)} returns a map of {found.num_classes} channel(s), which may be a mask or an "
-                "image. Say which, with --task segmentation or --task regression."
-            )
-        return of_classes
+        return found is not None and (found.decides or found.kind == "softmax" or found.num_classes not in (1, 3))
 
     @classmethod
     def infer(cls, context: Context) -> Self:
