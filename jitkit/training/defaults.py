@@ -21,6 +21,7 @@ from jitkit.inference.evaluation import accumulate
 from jitkit.speed.products import fast_products, has_large_products
 from jitkit.tasks.batches import Batches
 from jitkit.tasks.binding import Binding
+from jitkit.tasks.pixels import PixelTask
 from jitkit.tasks.protocol import sample_count
 from jitkit.training import distributed
 from jitkit.training.checkpoint import Checkpoint
@@ -62,7 +63,7 @@ class Picker:
         recipe = self.asked
         self._start = "random head" if recipe.new_head else "model"
         solves = self.stored.identity.get("the start") == "solved head" if self.stored else self.automatic
-        if recipe.new_head and solves:
+        if recipe.new_head and solves and not self._renews_statistics():
             self._solve()
         if pinned := self._pinned():
             recipe = replace(recipe, **pinned)
@@ -120,6 +121,13 @@ class Picker:
         with evaluating(self.model), explaining_memory(self.asked.batch_size or trial.size):
             some = islice(trial.epoch(self.asked.seed), count)
             return accumulate(lambda *inputs: task.forward(self.model, *inputs), some, task).result()
+
+    def _renews_statistics(self) -> bool:
+        """Any batch has pixels enough for new statistics, and those do more for a segmenter than a solved head."""
+        held = self.asked.head_only or self.asked.freeze_batchnorm
+        return (
+            isinstance(self.binding.task, PixelTask) and not held and bool(batch_norms(self.model, self._trial.probe()))
+        )
 
     def _solve(self) -> None:
         absent = self.binding.task.absent_classes(self.train) if self.asked.add_classes else []

@@ -17,6 +17,7 @@ from jitkit.core.state import metadata_of, remember_inputs, set_metadata
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
 from jitkit.modalities.options import Options
+from jitkit.probing.untrained import is_untrained
 from jitkit.tasks.batches import Batches
 from jitkit.tasks.binding import Binding, bind
 from jitkit.training import distributed
@@ -24,7 +25,6 @@ from jitkit.training.checkpoint import Checkpoint, digest
 from jitkit.training.defaults import Picker
 from jitkit.training.history import Start
 from jitkit.training.network import Network
-from jitkit.training.rate import is_untrained
 from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torch_compat import exclusive

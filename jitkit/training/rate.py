@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from jitkit.adapt.usage import requiring_grad
 from jitkit.core.devices import device_of, seed_devices
@@ -34,17 +34,6 @@ _SMALL_SHARE = 0.05
 _STEADY_STEP = {"sgd": 8.0, "rmsprop": 3.0}
 """How much further than Adam's these optimizers' steps reach, once they have built up."""
 _LOWEST, _FROM_SCRATCH, _UNMEASURED = 1e-7, 1e-3, 1e-4
-
-
-def is_untrained(model: nn.Module) -> bool:
-    """Whether most tensors are as torch makes them: constant, or drawn uniformly."""
-    tensors = [p.detach().float() for p in model.parameters() if p.is_floating_point() and p.numel() >= 32]
-    constant = [bool(t.min() == t.max()) for t in tensors]
-    uniform = [
-        abs(float(t.abs().max() / t.square().mean().sqrt()) / math.sqrt(3) - 1) < 0.02 + t.numel() ** -0.5
-        for t in tensors
-    ]
-    return bool(tensors) and sum(map(max, constant, uniform)) >= 0.5 * len(tensors) and not all(constant)
 
 
 @dataclass(frozen=True)

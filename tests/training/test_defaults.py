@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import jitkit
 from jitkit.core.results import ACCURACY, Epoch, Evaluation
-from jitkit.training.rate import is_untrained
+from jitkit.probing.untrained import is_untrained
 from jitkit.training.selection import is_best
 from tests.support.samples import DIGITS, bars, bars_file, bars_split, changed, mlp_file, run, run_json, weights_of
 
