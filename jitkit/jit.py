@@ -21,12 +21,12 @@ from torch import Tensor, nn
 from jitkit import model as models
 from jitkit import saving
 from jitkit.core.atomic import staged
+from jitkit.core.extra_files import extra_files_of, set_extra_files
 from jitkit.core.locations import Location
 from jitkit.core.state import find_state, format_of, metadata_of, state_of
 from jitkit.probing.inputs import usual_samples, working_inputs
 from jitkit.probing.running import failure_on, outputs_of
 from jitkit.probing.values import with_leaf
-from jitkit.saving.extra_files import extra_files_of
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torch_compat import tree_map_only
 
@@ -178,13 +178,12 @@ def _sharing_tensors(module: nn.Module) -> nn.Module:
 
 @contextmanager
 def _with_extra_files(module: nn.Module, more: Mapping[str, str | bytes]) -> Iterator[None]:
-    before = dict(extra_files_of(module))
-    extra_files_of(module).update(more)
+    before = extra_files_of(module)
+    set_extra_files(module, {**before, **more})
     try:
         yield
     finally:
-        extra_files_of(module).clear()
-        extra_files_of(module).update(before)
+        set_extra_files(module, before)
 
 
 def _write(module: nn.Module, file: Path) -> saving.Saved:
@@ -198,7 +197,9 @@ def _write(module: nn.Module, file: Path) -> saving.Saved:
         if any(isinstance(size, str) for shape in shapes or () if isinstance(shape, tuple) for size in shape):
             with suppress(JitkitError):
                 return saving.save(module, file, inputs, input_shapes=shapes)
-            warnings.warn("The file holds for the sizes of the module's inputs alone, at any batch size.", stacklevel=3)
+            warnings.warn(
+                "The file was checked at the sizes of the module's inputs alone, at any batch size.", stacklevel=3
+            )
             shapes = [getattr(each, "shape", shape) for each, shape in zip(inputs, shapes or (), strict=True)]
         return saving.save(module, file, inputs, input_shapes=shapes)
     except JitkitError as error:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from jitkit.core.devices import resolve_device
+from jitkit.core.extra_files import extra_files_of, set_extra_files
 from jitkit.core.locations import Location, local_file
 from jitkit.core.state import state_of
 from jitkit.runtime import pickling
@@ -38,15 +39,11 @@ class Model(nn.Module):
     @property
     def extra_files(self) -> dict[str, str | bytes]:
         """An archive's extra files, or ONNX's metadata: text where it is UTF-8, else bytes. Edits are saved."""
-        from jitkit.saving.extra_files import extra_files_of
-
         return extra_files_of(self)
 
     @extra_files.setter
     def extra_files(self, files: Mapping[str, str | bytes]) -> None:
-        files = dict(files)
-        self.extra_files.clear()
-        self.extra_files.update(files)
+        set_extra_files(self, files)
 
     def save(self, path: str | os.PathLike[str], example_inputs: Any = None) -> Saved:
         """Write, check and rename into place. The suffix picks the format; in the file's own, only weights change."""

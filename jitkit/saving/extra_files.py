@@ -1,27 +1,20 @@
-"""A model's extra files: an archive's, or the metadata of a graph. They go wherever the model is saved."""
+"""A model's extra files go wherever it is saved."""
 
 from pathlib import Path
 
 from torch import nn
 
-from jitkit.core.state import find_state
+from jitkit.core.extra_files import extra_files_of, stored_extra_files
 from jitkit_converters.errors import JitkitError, listed
 from jitkit_converters.protocol import Finding, Format, text_or_bytes
 
-_ATTRIBUTE = "_jitkit_extra_files"
 _RECORD = ("jitkit", "jitkit.json")
-
-
-def extra_files_of(module: nn.Module) -> dict[str, str | bytes]:
-    """The module's own dict, to edit."""
-    files: dict[str, str | bytes] = vars(module).setdefault(_ATTRIBUTE, _stored(module))
-    return files
 
 
 def write_extra_files(module: nn.Module, file: Path, target: Format, afresh: bool) -> list[Finding]:
     """Into a staged file, which has those of the module's source unless it was written `afresh`."""
-    stored = _stored(module)
-    files, present = vars(module).get(_ATTRIBUTE, stored), {} if afresh else stored
+    stored = stored_extra_files(module)
+    files, present = extra_files_of(module), {} if afresh else stored
     if files == present or (files == stored and not target.readable):
         return []
     for name, content in files.items():
@@ -36,8 +29,3 @@ def write_extra_files(module: nn.Module, file: Path, target: Format, afresh: boo
     lost = [repr(name) for name in new if name not in fitting]
     message = f"{file.name} has no place for the extra files {listed(lost)}, so they are left out."
     return [Finding("extra_files_dropped", message)] if lost else []
-
-
-def _stored(module: nn.Module) -> dict[str, str | bytes]:
-    state = find_state(module)
-    return dict(state.loaded.extra_files) if state else {}
