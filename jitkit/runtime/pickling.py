@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from jitkit.core.devices import device_of
+from jitkit.core.extra_files import extra_files_of, set_extra_files
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.state import state_of
 from jitkit_converters.errors import JitkitError
@@ -26,6 +27,7 @@ class Pickled:
     training: frozenset[str]
     metadata: ModelMetadata
     device: Any
+    extra_files: dict[str, str | bytes]
 
 
 def pickled(model: nn.Module) -> Pickled:
@@ -37,7 +39,8 @@ def pickled(model: nn.Module) -> Pickled:
         files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
     frozen = frozenset(name for name, parameter in model.named_parameters() if not parameter.requires_grad)
     training = frozenset(name for name, part in parts.items() if part.training)
-    return Pickled(state.path, files, dict(model.state_dict()), frozen, training, state.metadata, device_of(model))
+    tensors, extra = dict(model.state_dict()), dict(extra_files_of(model))
+    return Pickled(state.path, files, tensors, frozen, training, state.metadata, device_of(model), extra)
 
 
 def unpickled(load: Callable[[Path], nn.Module], stored: Pickled) -> nn.Module:
@@ -58,6 +61,7 @@ def unpickled(load: Callable[[Path], nn.Module], stored: Pickled) -> nn.Module:
         part.training = name in stored.training
     state = state_of(model)
     state.path, state.metadata = stored.path, stored.metadata
+    set_extra_files(model, stored.extra_files)
     return model
 
 
