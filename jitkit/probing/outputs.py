@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from jitkit.core.intercept import Calls, StoredStatistics
 from jitkit.core.isolation import evaluating
 from jitkit.core.state import find_state, name_of
+from jitkit.probing.labelled import following_labels, output_leaves
 from jitkit_converters.errors import JitkitError
-from jitkit_converters.torch_compat import tree_leaves
 
 Kind = Literal["logits", "softmax", "sigmoid", "log_sigmoid"]
 """How the output follows from the logits. Log-probabilities count as logits, since they have the same softmax."""
@@ -52,10 +52,14 @@ class OutputSpec:
     """The last calls of a forward pass. The logits are what goes into them."""
     period: int = 0
     """For a model that runs sample by sample: how many calls of that sort it makes for each."""
+    classes: tuple[str, ...] = ()
+    """The file's own labels, where its graph holds them."""
+    follows_labels: bool = False
+    """Whether its first output, the label, need not be that of the best score."""
 
     def scores(self, outputs: Any) -> Tensor:
         """The scores as the file gives them, as [N, K] wherever all other axes have size 1."""
-        return _as_rows(tree_leaves(outputs)[self.output])
+        return _as_rows(output_leaves(outputs, self.classes)[self.output])
 
     def logits(self, model: Callable[..., Any], *inputs: Any) -> Tensor:
         """Run `model` up to its logits. Taking the logarithm afterwards would lose what the softmax rounded to 0."""
@@ -78,11 +82,10 @@ class OutputSpec:
     def recovered(self, outputs: Any) -> Tensor:
         """Logits from finished outputs, as far as rounding has left them."""
         scores = self.scores(outputs)
-        if self.kind == "logits":
-            return scores
         tiny = torch.finfo(scores.dtype).tiny
-        if self.kind == "softmax":
-            return scores.clamp_min(tiny).log()
+        if self.kind in ("logits", "softmax"):
+            logits = scores if self.kind == "logits" else scores.clamp_min(tiny).log()
+            return following_labels(logits, outputs[0], self.classes) if self.follows_labels else logits
         chance = scores.exp() if self.kind == "log_sigmoid" else scores
         return chance.clamp_min(tiny).log() - (1 - chance).clamp_min(tiny).log()
 
@@ -94,12 +97,14 @@ def find_output(
 
     A scripted model may end otherwise in `training` than in eval mode.
     """
+    state = find_state(model)
+    own = state.loaded.signature.classes if state else ()
     with trying(model, training), Calls(ENDINGS) as calls:
-        leaves = tree_leaves(model(*inputs))
+        leaves = output_leaves(model(*inputs), own)
     index = _choose_output(model, leaves, output, classes)
     scores = _as_rows(leaves[index])
-    plain = OutputSpec(index, scores.shape[-1], len(leaves), scores.dim())
-    state = find_state(model)
+    follows = bool(own) and index > 0 and next(model.parameters(), None) is None
+    plain = OutputSpec(index, scores.shape[-1], len(leaves), scores.dim(), classes=own, follows_labels=follows)
     method = state.batch_method if state else None
     seen = shortest_period(calls.seen) if method == "looped" else calls.seen
     for cut, kind in KINDS.items():

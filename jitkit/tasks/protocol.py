@@ -62,7 +62,7 @@ class Context:
             raise JitkitError(
                 f"{name_of(self.model)} fails on the first batch, with inputs {shapes}: {error}"
             ) from error
-        if asked is None and output.outputs > 1 and not self.new_head:
+        if asked is None and output.outputs > 1 and not self.new_head and not output.classes:
             reason = f"of {output.outputs}, counted from 0; --output-index picks another"
             self.progress.chose("output", output.output, reason)
         return output
