@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -26,6 +27,7 @@ from jitkit.inference.evaluation import measure_data
 from jitkit.inference.runtimes import Runtime, open_runtime
 from jitkit.modalities.options import Options, PreprocessOptions
 from jitkit.probing.inputs import GivenShapes, working_inputs
+from jitkit.probing.labelled import output_leaves
 from jitkit.probing.noise import draws_noise, held_noise
 from jitkit.probing.running import cloned, spelled_inputs
 from jitkit.probing.samples import samples_for, varied
@@ -78,7 +80,7 @@ class _Side:
     forward: Callable[..., Any]
 
     def run(self, inputs: tuple[Any, ...]) -> list[Any]:
-        inputs = cloned(inputs)
+        inputs, state = cloned(inputs), find_state(self.model)
         try:
             outputs = self.forward(*(tree_leaves(inputs) if self.forward is not self.model else inputs))
         except Exception as error:  # Stored code can raise anything.
@@ -86,7 +88,7 @@ class _Side:
                 f"{self.path} does not run on inputs like {spelled_inputs(inputs)}: {first_line(error)}\n"
                 "Both files must take the same inputs; give their shape with --input-shape."
             ) from error
-        return flat_outputs(outputs)
+        return flat_outputs(output_leaves(outputs, state.loaded.signature.classes) if state else outputs)
 
 
 def compare(
@@ -208,7 +210,10 @@ def _from_data(
     first, second = models = [side.model for side in sides]
     if _takes_bytes(first) != _takes_bytes(second):  # One of them holds its own preprocessing.
         return zip(batches(first), batches(second), strict=True)
-    guide = max(models, key=lambda model: (bool(metadata_of(model).normalization), bool(find_state(model))))
+    guide = max(
+        models,
+        key=lambda model: (bool((m := metadata_of(model)).normalization or m.input_kind), bool(find_state(model))),
+    )
     return ((inputs, inputs) for inputs in batches(guide))
 
 
@@ -236,6 +241,9 @@ def _measure(sides: tuple[_Side, _Side], batches: Iterable[_Pair], result: Compa
         if expected and _is_scores(expected[0]):
             agreeing += int((expected[0].flatten(1).argmax(1) == actual[0].flatten(1).argmax(1)).sum())
             classified += len(expected[0])
+        elif expected[1:] and _is_scores(expected[1]) and getattr(expected[0], "shape", None) == (count,):
+            agreeing += sum(map(operator.eq, expected[0].tolist(), actual[0].tolist()))  # The files' own labels.
+            classified += count
     return replace(result, agreement=agreeing / classified if classified else None)
 
 
