@@ -80,6 +80,8 @@ class Picker:
         if hints.rates and recipe.optimizer.startswith("adam") and not self.untrained:
             lr, body_lr = hints.rates if recipe.new_head else (hints.rates[1], None)
             reason = "the usual one for this task"
+            if body_lr is not None:
+                network.head = network.head or task.head(self.model, self._trial.probe())
         else:
             samples = len(self.train) if isinstance(self.train, Split) else 0
             start = Outset(task.headroom(self._before), samples, self.untrained, self._start)
