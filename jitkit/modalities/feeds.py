@@ -143,8 +143,8 @@ def first_that_runs(
         inputs = inputs_of(feeds)
         if (problem := _problem(model, inputs)) is None:
             return feeds
-        problems.append((sum(feed.dtype != torch.int64 for feed in feeds), inputs, problem))
-    _, inputs, problem = max(problems, key=lambda each: each[0])
+        problems.append((feeds, inputs, problem))
+    feeds, inputs, problem = min(problems, key=lambda each: sum(feed.dtype == torch.int64 for feed in each[0]))
     known = [spelled(spec.shape[1:]) for spec in input_specs(model) if spec.shape]
     raise JitkitError(
         f"{source} has samples of shape {', '.join(spelled(feed.sample) for feed in feeds)}, which do not fit "

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from jitkit.adapt.usage import batch_norms
+from jitkit.core.devices import device_of
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
 from jitkit.core.state import name_of
@@ -21,11 +23,13 @@ from jitkit.data.split import Header, Split
 from jitkit.modalities import feeds
 from jitkit.modalities.feeds import Feed, Shape
 from jitkit.modalities.options import PreprocessOptions
-from jitkit.modalities.protocol import Draws, Inputs, Prepared, Preprocessor
+from jitkit.modalities.protocol import Draws, Inputs, Judge, Prepared, Preprocessor
 from jitkit.modalities.table.selection import found_in, missing_values, select
 from jitkit.probing.inputs import InputSpec
 from jitkit_converters.errors import JitkitError, listed
 
+_SURELY_WRONG = 5.0
+"""A loss that guessing does not reach."""
 _STATISTICS = {"median": np.median, "mean": np.mean}
 
 
@@ -161,6 +165,21 @@ class TablePreprocessor(Preprocessor):
 
     def guesses(self) -> list[str]:
         return [self.header.doubt] if self.header.doubt else []
+
+    def explain_chance(self, model: nn.Module, split: Split, judge: Judge) -> str | None:
+        positions = torch.arange(0, len(split), max(len(split) // 256, 1))
+        inputs = self.inputs(split, positions, device_of(model))
+        if (
+            (trial := judge([inputs], positions)).above_chance
+            or trial.loss < _SURELY_WRONG
+            or batch_norms(model, inputs)
+        ):
+            return None
+        return (
+            f"{name_of(model)} is confidently wrong on this table. If it is trained, check the columns' order, and "
+            "whether it expects them scaled: they reach it as they are. If it is new, let it start with batchnorm, "
+            "which learns their scales."
+        )
 
     def instructions(self) -> str:
         each = "; ".join(f"{listed(feed.columns, 100)} as {feed.described()}" for feed in self.feeds)

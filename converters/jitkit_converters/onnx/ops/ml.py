@@ -118,4 +118,6 @@ def zip_map(
     x: Tensor, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> list[dict[Any, Tensor]]:
     """Gives a dict of tensors for each sample"""
-    return [dict(zip(classlabels_strings or classlabels_int64s, row, strict=True)) for row in torch.atleast_2d(x)]
+    labels: Sequence[Any] = classlabels_strings or classlabels_int64s
+    order = sorted(range(len(labels)), key=labels.__getitem__)  # As onnxruntime's dicts are.
+    return [{labels[place]: row[place] for place in order} for row in map(Tensor.unbind, torch.atleast_2d(x))]
