@@ -123,6 +123,7 @@ def preprocessor_for(
     if name in _BY_THE_DATA and not kind.claims(model, splits[0], options):
         raise JitkitError(f"{first.source} holds no {name}s. Check --input-kind, and that this is the model's data.")
     if first.reread is not None and options.input_kind == "auto":
+        reason = "the model takes tokens" if name == "text" else reason
         progress.chose("input kind", name, f"{reason}; see --input-kind")
     # A table's columns have the order of its training split, whichever split is measured.
     preprocessor = kind.infer(model, splits[-1 if has_reference and name == "table" else 0], options, saved, progress)
