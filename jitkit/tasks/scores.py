@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from jitkit.adapt.head import NewHead, required_head
 from jitkit.core.metadata import ModelMetadata
-from jitkit.core.state import name_of
+from jitkit.core.state import find_state, name_of
 from jitkit.data.loader import Loader
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
@@ -20,7 +20,7 @@ from jitkit.tasks.attaching import attach_head, is_backbone
 from jitkit.tasks.classes import Classes, check_labels, class_count, numbers_of, renumbered
 from jitkit.tasks.objectives import Objective, are_distributions, choose_objective, class_weights
 from jitkit.tasks.protocol import Context, Task
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, listed
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class ScoreTask(Task):
         if objective.name == "cross-entropy" and output.num_classes == 1 and not context.new_head:
             raise JitkitError("Cross-entropy over one output is always 0. Use --loss bce, or --new-head.")
         # Validation data that was loaded by itself may lack a class, and so number the others differently.
-        classes, owner = context.saved.classes, model
+        classes, owner = context.saved.classes or (None if context.new_head else _own_labels(output)), model
         if first is not None and not classes:
             classes, owner = first.classes, first.source
         elif isinstance(first, Split):
@@ -113,6 +113,11 @@ class ScoreTask(Task):
     def replace_head(self, context: Context, asked: NewHead) -> ModelMetadata:
         labels = context.sources[0].labels
         for_each_sample = isinstance(labels, Tensor) and labels.dim() <= 1 + labels.is_floating_point()
+        if self.output.classes:
+            raise JitkitError(
+                f"{name_of(context.model)} holds its class labels in its graph ({listed(self.output.classes)}), so its "
+                "head cannot be replaced. Train it on those classes, or build a model for others with jitkit new."
+            )
         if not asked.pool and not ((for_each_sample or self.output.rank == 2) and is_backbone(context)):
             return super().replace_head(context, asked)
         if asked.add_classes:
@@ -137,7 +142,13 @@ def objective_of(context: Context, usual: str = "auto") -> Objective:
     output, saved = context.output, context.saved.loss
     loss = usual if context.options.loss == "auto" else context.options.loss
     if not context.sources:
-        guess = "bce" if output.num_classes == 1 or "sigmoid" in output.kind else "cross-entropy"
+        guess = (
+            "mse"
+            if gives_values(context)
+            else "bce"
+            if output.num_classes == 1 or "sigmoid" in output.kind
+            else "cross-entropy"
+        )
         return Objective(saved or guess if usual == "auto" else usual)
     first = context.sources[0]
     if loss == "auto" and _are_quantities(context):
@@ -149,12 +160,31 @@ def objective_of(context: Context, usual: str = "auto") -> Objective:
     return choose_objective(loss, first.labels, output)
 
 
+def _own_labels(output: OutputSpec) -> Classes:
+    """Numbers from 0 say nothing, and the data may have names for them."""
+    numbered = output.classes == tuple(map(str, range(len(output.classes))))
+    return output.classes if len(output.classes) == max(output.num_classes, 2) and not numbered else None
+
+
+def gives_values(context: Context) -> bool:
+    """With no targets and no record to tell: whether the outputs for rows, arrays or text are no class scores."""
+    output, state = context.output, find_state(context.model)
+    if context.preprocessor.config().get("input_kind") in (None, "image") or context.options.task != "auto":
+        return False
+    names = [spec.name for spec in state.loaded.signature.outputs] if state else []
+    if output.classes or context.saved.classes or output.kind != "logits" or output.final_activation:
+        return False
+    return output.num_classes == 1 or names == ["variable"]  # As skl2onnx calls a regressor's output.
+
+
 def _are_quantities(context: Context) -> bool:
     """Whole numbers in a table or beside arrays are values to predict, if the model or their spread says so."""
     first, output = context.sources[0], context.output
     if not isinstance(first, Split) or first.holds_images or first.labels.is_floating_point() or first.labels.dim() > 1:
         return False
     if context.options.task == "classification" or numbers_of(first) is None or context.saved.loss == "bce":
+        return False
+    if output.classes:
         return False
     if context.new_head is not None:
         return first.counts_things()

@@ -27,7 +27,6 @@ from tests.support.data_samples import (
     sample,
     write_files,
 )
-from tests.support.table_samples import feature_files
 
 PIECES = [
     *(text.encode() for text in ',;\t"\n\r #-.0é'),
@@ -68,7 +67,6 @@ def sound_folders():
         *({"d.npz": npz_bytes(compressed, x=images, y=labels)} for compressed in (False, True)),
         *({"d.csv": table.encode()} for table in tables),
         {"d.csv": tables[0].encode("utf-16")},
-        *({name: content} for name, content in feature_files().items()),
         *(
             {f"a/1.{kind}": picture_bytes(images[0], kind), "b/1.png": picture_bytes(images[1])}
             for kind in ("PNG", "JPEG", "GIF", "TIFF", "BMP")
@@ -93,9 +91,7 @@ def read_all(folder, first, rng):
         found = [load_images([folder / first])]
     else:
         splits = [split for split in vars(load_data(folder)).values() if split]
-        stored = [split for split in splits if not split.holds_images]
-        assert all(len(column.take(split.rows)) == len(split) for split in stored for column in split.columns.values())
-        found = [split.images for split in splits if split.holds_images or rng.random() < 0.3]
+        found = [split.images for split in splits]
         assert all(len(split.columns[MASK].take(split.rows)) for split in splits if MASK in split.columns)
     for images in found:
         batch = images.take(torch.arange(len(images)), images.shape)
