@@ -89,7 +89,7 @@ def predict(
             forward = forward_of(opened, task, len(pieces))
             for piece, prepared in zip(pieces, batches.prepared(pieces), strict=True):
                 outputs, names = forward(*prepared.inputs), [sources[position] for position in piece.tolist()]
-                _refuse_nan(outputs, names)
+                _refuse_nan(outputs, names, apart=isinstance(prepared.inputs[0], list))
                 answers = zip(piece.tolist(), task.decode(outputs, prepared.geometry), strict=True)
                 for index, (position, answer) in enumerate(answers):
                     fields: dict[str, Any] = {"input": sources[position]}
@@ -140,7 +140,10 @@ def _samples(model: nn.Module, given: Any, options: Options, reading: dict[str, 
     return texts or unlabelled(given, **reading, recorded=recorded_reading(metadata_of(model)))
 
 
-def _refuse_nan(outputs: Any, names: list[str]) -> None:
+def _refuse_nan(outputs: Any, names: list[str], apart: bool = False) -> None:
+    """Images that were given `apart`, in a list, have an output each."""
+    if apart and isinstance(outputs, list):
+        outputs = torch.stack([output.sum() for output in outputs])
     for leaf in tree_leaves(outputs):
         if isinstance(leaf, Tensor) and leaf.shape[:1] == (len(names),) and leaf.isnan().any():
             raise JitkitError(f"The model's output for {names[int(leaf.isnan().nonzero()[0, 0])]} is NaN.")

@@ -100,3 +100,17 @@ def test_pairs_of_another_scale_than_the_models_are_refused(tmp_path):
     with pytest.raises(jitkit.JitkitError, match="makes 32 x 32, but its target is 16 x 16"):
         jitkit.evaluate(enlarger_file(tmp_path / "m.onnx"), data)
     assert jitkit.evaluate(tmp_path / "m.onnx", data, resize="squash").metrics["psnr"] > 20
+
+
+def test_an_image_of_nan_is_not_written(tmp_path):
+    file = enlarger_file(tmp_path / "m.onnx", after="n = Neg(z) y = Sqrt(n)")
+    with pytest.raises(jitkit.JitkitError, match="is NaN"):
+        jitkit.predict(file, pair(0)[0], output=tmp_path / "out")
+
+
+def test_a_loader_of_pairs_is_measured_under_a_loss_of_ones_own(tmp_path):
+    x, y = (torch.tensor(np.array([pair(seed)[side] for seed in TEST_SEEDS]))[:, None] / 255 for side in (0, 1))
+    file = enlarger_file(tmp_path / "m.onnx")
+    result = jitkit.evaluate(file, [(x, y)], task="image-to-image", loss=F.l1_loss)
+    assert result.metrics == pytest.approx(expected(file, pair)[1], rel=1e-4)
+    assert result.loss == pytest.approx(float(F.l1_loss(opened(file)(x), y)))

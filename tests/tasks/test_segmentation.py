@@ -8,6 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import jitkit
+from jitkit.core.progress import Progress
+from jitkit.core.state import state_of
+from jitkit.probing.maps import find_map
 from tests.support.conversions import opened
 from tests.support.samples import changed, mlp_file, run, run_json, weights_of
 from tests.support.shapes import drawn, pairs_folder, segmenter_file
@@ -140,3 +143,30 @@ def test_what_does_not_fit_is_refused(tmp_path, shapes):
         jitkit.evaluate(mlp_file(tmp_path / "mlp.onnx"), shapes)
     with pytest.raises(jitkit.JitkitError, match="--output is for masks"):
         jitkit.predict(tmp_path / "mlp.onnx", shapes / "test/images", output=tmp_path / "out")
+
+
+@pytest.mark.parametrize("method", ["mapped", "looped"])
+@pytest.mark.parametrize("name", ["softmax, then resize", "softmax, argmax, cast"])
+def test_logits_are_found_in_a_file_that_runs_sample_by_sample(tmp_path, monkeypatch, name, method):
+    monkeypatch.setattr("jitkit.runtime.batching.choose_method", lambda *arguments: method)
+    model = jitkit.load(segmenter_file(tmp_path / "m.onnx", **ENDINGS[name]))
+    x, stride = torch.cat([as_input(seed) for seed in range(3)]), ENDINGS[name].get("stride", 1)
+    plain = segmenter_file(tmp_path / "z.onnx", output=f"float[N, K, {24 // stride}, {32 // stride}]", stride=stride)
+    logits = find_map(model, (x,), (24, 32)).logits(model, x).movedim(-1, 1)
+    torch.testing.assert_close(logits, F.interpolate(opened(plain)(x), (24, 32), mode="bilinear"))
+    assert state_of(model).batch_method == method
+
+
+def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, shapes):
+    class Stopping(Progress):
+        def step(self, epoch, done, total):
+            if (epoch, done) == (2, 2):
+                raise KeyboardInterrupt
+
+    file, settings = segmenter_file(tmp_path / "m.onnx", 5), {"new_head": True, "epochs": 2}
+    whole, resumed = jitkit.load(file), jitkit.load(file)
+    assert jitkit.fit(whole, shapes, **settings).start == "solved head"
+    with pytest.raises(KeyboardInterrupt):
+        jitkit.fit(jitkit.load(file), shapes, checkpoint_dir=tmp_path / "run", progress=Stopping(), **settings)
+    jitkit.fit(resumed, shapes, checkpoint_dir=tmp_path / "run", resume=True, **settings)
+    assert not changed(resumed, weights_of(whole))

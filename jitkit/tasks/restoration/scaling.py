@@ -22,8 +22,9 @@ from jitkit.probing.untrained import is_untrained
 _SAMPLES = 4
 _COARSE = 32
 """Scalings are first compared on so many pixels a side, where noise and blur play no part."""
-_CLEAR_FACTOR = 1.25
+_CLEAR_FACTOR = 2
 """Convolutions and ReLU do about as well at any scale, so a rarer scaling must beat a usual one clearly."""
+_SURE_FACTOR = 1.2
 _USUAL = [PRESETS[name] for name in ("unit", "signed", "raw", "imagenet")]
 
 
@@ -68,12 +69,14 @@ def find_scalings(model: nn.Module, images: ImagePreprocessor, output: MapSpec, 
             errors[fed, read] = min(_unexplained(_coarse(result), _coarse(each)) for each in references)
     least = min(errors.values())
     if least >= 0.5:
-        return Scalings(usual[0], _by_range(model, images, pixels / white, made[usual[0]], usual[0]), False)
+        read = _by_range(model, images, pixels / white, made[usual[0]], usual[0])
+        return Scalings(read if read.name == "raw" and read in usual else usual[0], read, False)
     close = sorted((p for p in errors if errors[p] <= 2 * least + 0.01), key=lambda pair: pair[0] != pair[1])
     if len(references) == 1:
         return Scalings(*close[0], len(close) == 1)
     errors = {(fed, read): _unexplained(as_pixels(made[fed], read), references[1]) for fed, read in close}
-    return Scalings(*next(pair for pair in close if errors[pair] <= _CLEAR_FACTOR * min(errors.values())), True)
+    chosen = next(pair for pair in close if errors[pair] <= _CLEAR_FACTOR * min(errors.values()))
+    return Scalings(*chosen, errors[chosen] <= _SURE_FACTOR * min(errors.values()))
 
 
 def resembles_input(model: nn.Module, images: ImagePreprocessor, output: MapSpec, split: Split) -> bool:
