@@ -16,6 +16,7 @@ from jitkit.builder.building import plan_of
 from jitkit.builder.parsing import PRESETS, SETTINGS
 from jitkit.data.masks import MASK
 from jitkit.data.reading import load_data, load_images
+from jitkit.data.tokenizer import Tokenizer
 from jitkit_converters.errors import JitkitError
 from tests.support.data_samples import (
     csv_rows,
@@ -27,6 +28,8 @@ from tests.support.data_samples import (
     sample,
     write_files,
 )
+from tests.support.text_samples import WORDS as TOKENS
+from tests.support.text_samples import tokenizer_bytes
 
 PIECES = [
     *(text.encode() for text in ',;\t"\n\r #-.0é'),
@@ -67,6 +70,8 @@ def sound_folders():
         *({"d.npz": npz_bytes(compressed, x=images, y=labels)} for compressed in (False, True)),
         *({"d.csv": table.encode()} for table in tables),
         {"d.csv": tables[0].encode("utf-16")},
+        {"tokenizer.json": tokenizer_bytes()},
+        {"vocab.txt": "\n".join(TOKENS).encode(), "tokenizer_config.json": b'{"do_lower_case": true}'},
         *(
             {f"a/1.{kind}": picture_bytes(images[0], kind), "b/1.png": picture_bytes(images[1])}
             for kind in ("PNG", "JPEG", "GIF", "TIFF", "BMP")
@@ -87,6 +92,9 @@ def damaged(raw, rng):
 
 
 def read_all(folder, first, rng):
+    if first in ("tokenizer.json", "vocab.txt"):
+        assert len(Tokenizer.read(folder / first).encode(["my card", ("why a fee", "zz")], 5)) == 2
+        return
     if rng.random() < 0.25:
         found = [load_images([folder / first])]
     else:
