@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from tests.support.table_samples import feature_files
 
 from jitkit.builder.building import plan_of
 from jitkit.builder.parsing import PRESETS, SETTINGS
@@ -72,6 +73,7 @@ def sound_folders():
         {"d.csv": tables[0].encode("utf-16")},
         {"tokenizer.json": tokenizer_bytes()},
         {"vocab.txt": "\n".join(TOKENS).encode(), "tokenizer_config.json": b'{"do_lower_case": true}'},
+        *({name: content} for name, content in feature_files().items()),
         *(
             {f"a/1.{kind}": picture_bytes(images[0], kind), "b/1.png": picture_bytes(images[1])}
             for kind in ("PNG", "JPEG", "GIF", "TIFF", "BMP")
@@ -99,7 +101,9 @@ def read_all(folder, first, rng):
         found = [load_images([folder / first])]
     else:
         splits = [split for split in vars(load_data(folder)).values() if split]
-        found = [split.images for split in splits]
+        stored = [split for split in splits if not split.holds_images]
+        assert all(len(column.take(split.rows)) == len(split) for split in stored for column in split.columns.values())
+        found = [split.images for split in splits if split.holds_images or rng.random() < 0.3]
         assert all(len(split.columns[MASK].take(split.rows)) for split in splits if MASK in split.columns)
     for images in found:
         batch = images.take(torch.arange(len(images)), images.shape)
