@@ -19,19 +19,19 @@ from jitkit.inference.runtimes import Runtime, open_runtime
 from jitkit.modalities.options import Options
 from jitkit.modalities.protocol import Preprocessor
 from jitkit.saving.verification import flat_outputs
-from jitkit.shipping.feeding import unlabelled_preprocessor
+from jitkit.shipping.feeding import Reading, bind_unlabelled
 from jitkit_converters.errors import JitkitError
 
 _SHAPES = ((1.3, 1.9), (2.1, 1.2), (0.7, 0.9))
 """Of the images that check the result, as multiples of the model's own size: wide, tall, and too small."""
 
 
-def stated_preprocessor(model: nn.Module, options: Options, progress: Progress) -> Preprocessor:
+def stated_preprocessor(model: nn.Module, options: Options, progress: Progress) -> tuple[Preprocessor, Reading]:
     """Without data, from what the user, the record and the configuration say."""
     if (kind := metadata_of(model).input_kind) not in (None, "image"):
         raise JitkitError(f"--embed-preprocessing is for images, and {name_of(model)} takes {kind} input.")
     picture, quiet = from_arrays(_picture(224, 224), [0], channels="last"), _Warnings(progress)
-    return unlabelled_preprocessor(model, picture, replace(options, input_kind="image"), quiet, calibrate=False)
+    return bind_unlabelled(model, picture, replace(options, input_kind="image"), quiet, calibrate=False)
 
 
 @dataclass

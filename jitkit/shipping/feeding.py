@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from jitkit.core.isolation import evaluating
-from jitkit.core.progress import Progress
+from jitkit.core.progress import Progress, Silent
 from jitkit.core.state import metadata_of
 from jitkit.data.reading import load_data
 from jitkit.data.settings import recorded_reading
@@ -29,6 +29,8 @@ from jitkit_converters.torch_compat import tree_leaves, tree_map_only
 
 BATCH_SIZE = 32
 """For data that comes without batches."""
+Reading = dict[str, Any]
+"""The fields of the record that tell how outputs are read. jitkit stops guessing them once a file has a record."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class BoundData:
     preprocessor: Preprocessor
     train: Source
     test: Source
+    reading: Reading
     task: Task | None = None
     """None where the outputs cannot be measured against labels."""
 
@@ -84,20 +87,28 @@ def bind_data(model: nn.Module, data: DataLike, options: Options, progress: Prog
             with evaluating(model):  # Only a loss shows whether the targets fit the outputs.
                 first = islice(binding.batches(aligned, model, 2).epoch(), 1)
                 accumulate(partial(binding.task.forward, model), first, binding.task)
-            return BoundData(binding.preprocessor, train, aligned, binding.task)
+            # The data's class names need not be the model's.
+            _, stated = bind_unlabelled(model, train, options, Silent(), calibrate=False)
+            reading = _reading(binding.task, "task", "task_settings") | {"classes": stated.get("classes")}
+            return BoundData(binding.preprocessor, train, aligned, reading, binding.task)
         except JitkitError as error:
             cause = error
-    preprocessor = unlabelled_preprocessor(model, train, options, progress, calibrate=True)
+    preprocessor, reading = bind_unlabelled(model, train, options, progress, calibrate=True)
     if cause is not None:
         progress.warn(f"No metrics are measured, because: {cause}")
-    return BoundData(preprocessor, train, test)
+    return BoundData(preprocessor, train, test, reading)
 
 
-def unlabelled_preprocessor(
+def bind_unlabelled(
     model: nn.Module, source: Source, options: Options, progress: Progress, *, calibrate: bool
-) -> Preprocessor:
+) -> tuple[Preprocessor, Reading]:
     """A task may have its own way to feed a model, but a model need not have a task."""
     with suppress(JitkitError):
-        return bind(model, [source], options, progress, labelled=False, calibrate=calibrate)[0].preprocessor
+        binding, _ = bind(model, [source], options, progress, labelled=False, calibrate=calibrate)
+        return binding.preprocessor, _reading(binding.task, "task", "task_settings", "classes")
     preprocessor = infer_preprocessor(model, source, options, progress)
-    return preprocessor.calibrated(model, source, lambda: None, progress) if calibrate else preprocessor
+    return preprocessor.calibrated(model, source, lambda: None, progress) if calibrate else preprocessor, {}
+
+
+def _reading(task: Task, *names: str) -> Reading:
+    return {name: value for name, value in task.config().items() if name in names}

@@ -100,9 +100,10 @@ def save(
     target, progress = _checked_target(module, file, precision, opset), progress or Progress()
     asked = Options(**{"input_shape": _example_shape(example_inputs) or input_shapes, **options})
     bound = None if data is None else bind_data(module, data, asked, progress)
-    preprocessor, feeder = bound.preprocessor if bound else None, None
+    preprocessor, reading, feeder = bound.preprocessor if bound else None, bound.reading if bound else {}, None
     if embed_preprocessing:
-        preprocessor = preprocessor or stated_preprocessor(module, asked, progress)
+        if preprocessor is None:
+            preprocessor, reading = stated_preprocessor(module, asked, progress)
         _, feeder = preprocessor.embedded()
         steps = ", ".join(f"{flag} {value}" for flag, value in preprocessor.choices().items())
         progress.chose("embedded", steps, "the file takes uint8 RGB images, [N, height, width, 3]")
@@ -115,11 +116,8 @@ def save(
             first = saving.save(module, first.path, example_inputs, **how)
         source = _opened(first.path, target)
         if preprocessor is not None:
-            set_metadata(source.model, replace(metadata_of(source.model), **preprocessor.config()))
-        if feeder and bound and bound.task:
-            # How outputs are read may have been found with the inputs' scale, which the new file hides.
-            found = {name: value for name, value in bound.task.config().items() if name in ("task", "task_settings")}
-            set_metadata(source.model, replace(metadata_of(source.model), **found))
+            found = {name: value for name, value in reading.items() if value is not None}
+            set_metadata(source.model, replace(metadata_of(source.model), **preprocessor.config(), **found))
         job = _Job(target, source, bound, precision and _calibrated(precision, source, bound), example_inputs)
         write = partial(job.write, file, preprocessor if embed_preprocessing else None)
         result = with_tokenizer(source.model, file, write)

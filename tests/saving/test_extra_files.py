@@ -1,4 +1,5 @@
 import copy
+import pickle
 import zipfile
 
 import onnx
@@ -27,7 +28,7 @@ def test_extra_files_are_converted_edited_and_removed(tmp_path, suffix):
     edited = copy.deepcopy(again)
     edited.extra_files["note"] = "new"
     del edited.extra_files["gone"]
-    edited.save(path)
+    pickle.loads(pickle.dumps(edited)).save(path)
     assert stored(path) == {"labels.txt": "süß".encode(), "note": b"new"} and "gone" in again.extra_files
     if suffix == ".pt2":
         torch.export.load(path, extra_files=(files := {"note": ""}))

@@ -115,3 +115,18 @@ def test_masks_and_pairs_are_measured_by_their_own_metrics(tmp_path, folders, ch
     assert result["source_metrics"] == run_json("eval", source, tmp_path, *flags)["metrics"]
     assert result["metrics"] == pytest.approx(result["source_metrics"], abs=0.01)
     assert run_json("eval", target, tmp_path)["metrics"] == pytest.approx(result["metrics"])
+
+
+def test_class_names_from_a_configuration_go_into_the_record(tmp_path):
+    (tmp_path / "labels.txt").write_text("a\nb\nc\nd")
+    (tmp_path / "elsewhere").mkdir()
+    source, target, image = mlp_file(tmp_path / "m.onnx"), tmp_path / "elsewhere" / "e.onnx", Image.new("RGB", (8, 8))
+    jitkit.save(jitkit.load(source), target, embed_preprocessing=True, normalize="unit")
+    assert jitkit.predict(target, image)[0].name == jitkit.predict(source, image, normalize="unit")[0].name in "abcd"
+
+
+def test_an_untuned_detector_still_finds_its_boxes(shared, tmp_path):
+    source, photo = shared / "models" / "yolox_nano.onnx", min((shared / "data" / "camvid").rglob("images/*.*"))
+    jitkit.save(jitkit.load(source), tmp_path / "e.onnx", embed_preprocessing=True)
+    before, after = (jitkit.predict(path, photo)[0].boxes[0] for path in (source, tmp_path / "e.onnx"))
+    assert after.label == before.label and after.box == pytest.approx(before.box, abs=1)
