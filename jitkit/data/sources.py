@@ -54,6 +54,8 @@ def sources_of(data: DataLike, batch_size: int, shuffle: bool = False) -> dict[s
 
 def unlabelled(inputs: Any, **options: Any) -> Split:
     """What `predict` takes: paths, PIL images, arrays, a table, a column or a split. `options` are `load_data`'s."""
+    if hasattr(inputs, "iloc") and inputs.ndim == 1:  # One row of a DataFrame.
+        inputs = {name: [value] for name, value in inputs.items()}
     if isinstance(inputs, Image):
         inputs = ArrayImages.of(_pixels(inputs)[None], "the array", DataSettings.of(options))
     elif isinstance(inputs, Sequence) and inputs and all(isinstance(item, Image) for item in inputs):

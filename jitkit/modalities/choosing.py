@@ -35,13 +35,17 @@ def are_images(model: nn.Module, split: Split, options: PreprocessOptions, saved
     if _takes_images(model, options):
         return True, "the model takes an image's shape"
     dtype, shape = (specs[0].dtype, specs[0].shape) if specs else (None, None)
+    if (
+        dtype
+        and not dtype.is_floating_point
+        and shape
+        and len(shape) == 2
+        and (dtype.itemsize > 1 or not isinstance(shape[1], int))
+    ):
+        return False, "the model takes a sequence of integers"
     if len(split) == 1 and split.holds_images and shape and shape[1:] == split.images.shape[2:]:
         return False, "the rows have the model's width"  # As many rows as columns look like one image.
-    if (
-        split.holds_images
-        and split.header is None
-        and (dtype is None or dtype.is_floating_point or dtype.itemsize == 1)
-    ):
+    if split.holds_images and split.header is None:
         return True, "the values are plainly pixels"
     if shape and _needs_resizing(split, specs[0]):
         return True, "the samples are square pictures, and so is the model's input"

@@ -19,6 +19,7 @@ import pyarrow as pa
 from pyarrow import compute, types
 
 from jitkit.data.columns import Locator, Numbers, Texts
+from jitkit.data.named_columns import names_an_identifier
 from jitkit.data.streams import expansion_limit, opened
 from jitkit.data.tables.decoding import lines_of
 from jitkit.data.tables.frames import MOST_EXACT_CELLS, Frame, distinct_names, narrowed
@@ -47,7 +48,8 @@ def typed_object(table: Any, source: str) -> Typed:
         columns = dict(table)
     elif hasattr(table, "iloc"):
         names = distinct_names(list(table.columns)) if table.columns.has_duplicates else table.columns
-        index = {name: table.index.get_level_values(name) for name in table.index.names if name is not None}
+        levels = {str(name): table.index.get_level_values(name) for name in table.index.names if name is not None}
+        index = {name if names_an_identifier(name) else f"{name} id": level for name, level in levels.items()}
         columns = index | {name: table.iloc[:, place] for place, name in enumerate(names)}
     else:
         table = pa.table(table)
@@ -117,6 +119,10 @@ def _json(path: Path, encoding: str | None) -> Typed:
         places = [f"row {row}" for row in range(len(rows))]
     else:
         rows = [_parsed(line, f"{path}, line {number}") for number, line in numbered]
+    if len(rows) == 1 and isinstance(rows[0], dict) and all(isinstance(own, dict) for own in rows[0].values()):
+        keys = dict.fromkeys(chain.from_iterable(rows[0].values()))  # By column, as pandas writes it.
+        if len(keys) * len(rows[0]) <= size:
+            rows, places = [{n: own.get(k) for n, own in rows[0].items()} for k in keys], [f"row {k}" for k in keys]
     if wrong := [place for place, row in zip(places, rows, strict=True) if not isinstance(row, dict)]:
         raise JitkitError(f'{path}, {wrong[0]} is no JSON object. Write each row as {{"name": value, ...}}.')
     names = dict.fromkeys(chain.from_iterable(rows))

@@ -128,6 +128,8 @@ def _problems(model: nn.Module, split: Split, features: Sequence[str], specs: Se
         if count > width:
             advice = "Leave some out with --ignore-columns, or list the model's own with --feature-columns."
             advice += "" if labels else " If one holds labels, name it with --label-column."
+        elif count + 1 == width and split.header and split.header.doubt:
+            advice = f"With {titles(labels)} they would fit, so it seems to have no labels: use jitkit predict."
         else:
             advice = "Check that the table is this model's" + (
                 f", and that {titles(labels)} is no feature." if labels else "."

@@ -21,7 +21,7 @@ def _class_labels(graph: GraphProto) -> tuple[str, ...]:
     """Those of a ZipMap or a classifier, or those that an ArgMax picks from. The last one decides."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
     decisions = {name for node in graph.node if node.op_type == "ArgMax" for name in node.output}
-    found = []
+    found: list[list[bytes | int]] = []
     for node in (node for node in graph.node if node.domain == "ai.onnx.ml"):
         found += [[*item.strings, *item.ints] for item in node.attribute if str(item.name).startswith("classlabels")]
         picks = node.op_type == "ArrayFeatureExtractor" and decisions.intersection(node.input[1:])
