@@ -16,6 +16,7 @@ from jitkit.checks.inspect.outline import Layer, graph_outline, module_outline
 from jitkit.core.state import state_of
 from jitkit.model import findings_of, load
 from jitkit.probing.inputs import GivenShapes, input_specs, runnable_inputs
+from jitkit.probing.labelled import output_leaves
 from jitkit.probing.maps import find_scores
 from jitkit.probing.running import outputs_of
 from jitkit_converters.detection import detect
@@ -122,6 +123,8 @@ def _output_ports(specs: tuple[ValueSpec, ...], outputs: Any) -> tuple[Port, ...
     if outputs is None:
         return _ports(specs, ())
     leaves, _ = tree_flatten_with_path(outputs)
+    if len(tables := output_leaves(outputs)) == len(specs) < len(leaves):  # A ZipMap is shown as a table.
+        return _ports(specs, tuple(tables))
     if len(leaves) != len(specs) or isinstance(outputs, dict):
         steps = [[str(getattr(step, "key", getattr(step, "idx", step))) for step in path] for path, _ in leaves]
         specs = tuple(ValueSpec(".".join(path) or "output") for path in steps)
