@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from jitkit.core.difference import difference
 from jitkit.core.intercept import StoredStatistics
@@ -83,6 +84,13 @@ class Detector:
 
     def __str__(self) -> str:
         return str(self.decoder)
+
+
+def run_damped(model: nn.Module, image: Tensor, watch: AbstractContextManager[Any] | None = None) -> Any:
+    """With next to nothing of its weights, so that a detector's boxes are its priors."""
+    weights = {name: 1e-3 * p.detach() for name, p in model.named_parameters() if p.requires_grad and p.dim() > 1}
+    with evaluating(model), watch or nullcontext():
+        return functional_call(model, weights, (image,))
 
 
 def without_norms(model: nn.Module) -> list[nn.Module]:

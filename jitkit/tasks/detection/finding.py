@@ -16,7 +16,7 @@ from jitkit.modalities.configuration import documents_of
 from jitkit.probing.running import tensors_in
 from jitkit.probing.selection import Selections
 from jitkit.tasks.detection import torchvision
-from jitkit.tasks.detection.detectors import Detector
+from jitkit.tasks.detection.detectors import Detector, run_damped
 from jitkit.tasks.detection.layouts import LAYOUTS, SYNONYMS, Decoder, decoders_for
 from jitkit.tasks.detection.nms_inside import find_inside
 from jitkit_converters.errors import JitkitError
@@ -45,7 +45,8 @@ def find_detector(
     if selections.names and (inside := find_inside(model, image, plain, layout, class_counts)):
         return inside
     # What a model has picked itself may look like candidates, so there it takes more than their shapes.
-    decoders = decoders_for(tensors, size, None if selections.names else layout, class_counts)
+    forced = None if selections.names else layout
+    decoders = decoders_for(tensors, lambda: tensors_in(run_damped(model, image)), size, forced, class_counts)
     if decoder := next((each for each in decoders if layout in (None, each.layout)), None):
         return replace(plain, decoder=decoder, width=decoder.class_columns(tensors).shape[2])
     raise _unknown(model, tensors, layout, bool(selections.names))

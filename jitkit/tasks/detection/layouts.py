@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -128,13 +129,24 @@ def grid_of(count: int, size: Size, device: torch.device | None = None) -> Tenso
     return torch.empty(0, 3)
 
 
-def decoders_for(tensors: Sequence[Tensor], size: Size, layout: str | None, class_counts: set[int]) -> list[Decoder]:
-    """Those that fit the `tensors` of one image, the likeliest first. With `layout`, its shapes are enough."""
-    ranked = []
-    for decoder in _by_shape(tensors, size):
-        if layout in (None, decoder.layout) and (decoder := _with_scores(decoder, tensors)):  # type: ignore[assignment]
-            decoder, fits = _with_boxes(decoder, tensors, size)
-            if fits or (layout and (decoder.coding != "grid" or _is_on_grid(decoder, tensors, size))):
+def decoders_for(
+    tensors: Sequence[Tensor],
+    priors: Callable[[], Sequence[Tensor]],
+    size: Size,
+    layout: str | None,
+    class_counts: set[int],
+) -> list[Decoder]:
+    """Those that fit the `tensors` of one image, the likeliest first. With `layout`, its shapes are enough.
+
+    `priors` gives the same tensors from a model whose weights are next to nothing. Each box then lies on its cell,
+    where an unusual image can throw it anywhere.
+    """
+    ranked, priors = [], functools.cache(priors)
+    for shaped in _by_shape(tensors, size):
+        if layout in (None, shaped.layout) and (scored := _with_scores(shaped, tensors)):
+            tried = [_with_boxes(scored, each, size) for each in (priors(), tensors)]
+            decoder, fits = max(tried, key=lambda pair: pair[1])
+            if fits or (layout and decoder.coding != "grid"):
                 ranked.append(((fits, *_likelihood(decoder, tensors, class_counts)), decoder))
     return [decoder for _, decoder in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
 
@@ -180,12 +192,13 @@ def _with_boxes(decoder: Decoder, tensors: Sequence[Tensor], size: Size) -> tupl
     if not boxes.isfinite().all():
         return decoder, False
     across, down = centres(boxes).T
-    y_first = LAYOUTS[decoder.layout].separate and _steadiness(across) > _steadiness(down) > 0
+    first_row = max(len(boxes) // 20, 8)
+    y_first = LAYOUTS[decoder.layout].separate and bool(across[:first_row].std() < down[:first_row].std())
     decoder = replace(decoder, relative=float(across.abs().median()) < 2, y_first=y_first)
     boxes = decoder.corners(tensors, size)[0]
     places = centres(boxes) / boxes.new_tensor(size[::-1])
-    low, high = places.quantile(places.new_tensor([0.03, 0.97]), 0)
-    spread = ((low > -0.3) & (low < 0.35) & (high > 0.65) & (high < 1.3)).all()
+    low, high = places.quantile(places.new_tensor([0.25, 0.75]), 0)
+    spread = ((low > -0.05) & (low < 0.42) & (high > 0.58) & (high < 1.05)).all()
     upright = (boxes[:, 2:] >= boxes[:, :2]).all(1).float().mean() > 0.97
     return decoder, bool(spread and upright and _steadiness(places[:, 1]) > 0.5)
 
@@ -198,7 +211,7 @@ def _is_on_grid(decoder: Decoder, tensors: Sequence[Tensor], size: Size) -> bool
 
 
 def _steadiness(values: Tensor) -> float:
-    return _correlation(values[1:], values[:-1])
+    return _correlation(values[1:].clamp(0, 1), values[:-1].clamp(0, 1))
 
 
 def _correlation(a: Tensor, b: Tensor) -> float:

@@ -25,7 +25,7 @@ from jitkit.modalities.image.resize import Size
 from jitkit.probing.running import tensors_in
 from jitkit.probing.selection import SUPPRESSIONS, Selections, is_selection
 from jitkit.tasks.detection.boxes import CLASS, SCORE, centres, corners, iou, sides
-from jitkit.tasks.detection.detectors import Detector, Forward, Selected, in_mode
+from jitkit.tasks.detection.detectors import Detector, Forward, Selected, in_mode, run_damped
 from jitkit.tasks.detection.layouts import LAYOUTS, Decoder, decoders_for, is_table
 from jitkit.tasks.detection.loss import POSITIVES
 from jitkit_converters.errors import JitkitError
@@ -156,7 +156,18 @@ def find_inside(
         """One level of several would pass all other checks."""
         return needed <= reached_leaves([seen[calls[decoder.boxes]], seen[calls[decoder.scores]]])
 
-    decoders = [each for each in decoders_for(tensors, size, layout, class_counts) if not each.activation]
+    def priors() -> list[Tensor]:
+        damped = dict(zip(calls, tensors, strict=True))
+
+        def note(call: Call, result: Tensor) -> Tensor:
+            damped[call] = _batched(result).clone()
+            return result
+
+        with suppress(Exception):  # Its NMS may fail on such scores, after all that counts here.
+            run_damped(model, image, _Tap(note))
+        return [damped[call] for call in calls]
+
+    decoders = [each for each in decoders_for(tensors, priors, size, layout, class_counts) if not each.activation]
     decoders = sorted(filter(is_whole, decoders), key=lambda each: -each.class_columns(tensors).shape[1])
     for decoder in _varied(decoders)[:_MOST_TRIALS]:
         truth, planted = _planted(decoder, tensors, size)
