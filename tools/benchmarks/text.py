@@ -20,7 +20,7 @@ import torch
 from huggingface_hub import snapshot_download
 from torch.nn import functional
 
-ROUNDS, RATE = 5, 5e-5
+RATE = 5e-5
 
 
 def turns(clock):
@@ -69,7 +69,7 @@ def with_jitkit(options, turn_over):
         keep_freed_memory()
     folder = snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=["*.json", "onnx/model.onnx"])
     model, data = jitkit.load(Path(folder, "onnx", "model.onnx")), jitkit.load_data(options.data).train
-    settings = {"lr": RATE, "batch_size": options.batch_size, "val_fraction": 0, "epochs": ROUNDS + 2}
+    settings = {"lr": RATE, "batch_size": options.batch_size, "val_fraction": 0, "epochs": options.rounds + 2}
     jitkit.fit(model, data, new_head=True, callback=turn_over, **settings)
 
 
@@ -77,9 +77,9 @@ CONTENDERS = {"transformers": with_transformers, "jitkit train": with_jitkit, "j
 
 
 def race(options):
-    running, times, peaks = {}, {name: [] for name in CONTENDERS}, {}
-    for _ in range(ROUNDS + 1):
-        for name in CONTENDERS:
+    running, times, peaks = {}, {name: [] for name in CONTENDERS if name == "transformers" or options.only in name}, {}
+    for _ in range(options.rounds + 1):
+        for name in times:
             if name in running:
                 print(file=running[name].stdin, flush=True)
             else:
@@ -89,6 +89,7 @@ def race(options):
             _, seconds, peak = next(line for line in running[name].stdout if line.startswith("epoch ")).split()
             times[name].append(float(seconds))
             peaks[name] = int(peak)
+            print(f"{name}: {float(seconds):.2f} s", file=sys.stderr)
     for process in running.values():
         process.communicate()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} thread(s), batches of {options.batch_size}\n")
@@ -106,6 +107,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=5, help="Epochs after the first.")
+    parser.add_argument("--only", default="", help="A word of the contender to set against transformers.")
     parser.add_argument("--cpu-time", action="store_true", help="Count the time of the process, not of the clock.")
     parser.add_argument("--other-python", default=sys.executable, help="The one that has transformers.")
     parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)
