@@ -16,6 +16,7 @@ from jitkit.core import tolerances
 from jitkit.core.difference import difference
 from jitkit.core.isolation import evaluating
 from jitkit.probing.inputs import seen_inputs
+from jitkit.probing.labelled import output_leaves
 from jitkit.probing.noise import draws_noise, held_noise
 from jitkit.probing.precision import is_rounding
 from jitkit.probing.running import cloned, run, spelled_inputs, tensors_in
@@ -189,7 +190,7 @@ def _elements(samples: Samples, axis: str | int, size: int) -> int:
 
 def flat_outputs(outputs: Any) -> list[Any]:
     """Copies of the outputs in their order, since not every format has dicts, nesting or None."""
-    return [leaf for leaf in tree_leaves(cloned(plain_output(outputs))) if leaf is not None]
+    return [leaf for leaf in output_leaves(cloned(plain_output(outputs))) if leaf is not None]
 
 
 def _cause(module: nn.Module, trial: Trial) -> str:
