@@ -20,6 +20,7 @@ from jitkit.core.difference import difference
 from jitkit.core.progress import Progress, Silent
 from jitkit.core.state import find_state, metadata_of, set_metadata, state_of
 from jitkit.data.sources import DataLike
+from jitkit.data.split import Split
 from jitkit.inference.runtimes import Runtime, open_runtime
 from jitkit.modalities.options import Options
 from jitkit.modalities.protocol import Inputs, Preprocessor
@@ -215,6 +216,7 @@ class _Job:
         steps, feeder = embedded.embedded()
         if steps.size is None and self.data.task is not None and not (steps.invert or steps.transpose):
             # A task that takes images at their own size lays them out itself, so it has to meet the new file.
+            assert isinstance(self.data.test, Split)
             return bind_data(shipped.model, self.data.test, Options(), Silent())
         return replace(self.data, preprocessor=feeder)
 

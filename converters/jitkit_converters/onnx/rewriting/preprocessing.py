@@ -59,7 +59,7 @@ class _Steps(editing.Editor):
         start = self.op("Div", self.op("Sub", resized, self.ints(steps.size)), self.ints(2))  # Rounded towards zero.
         start = start if steps.centered or steps.rule != "letterbox" else self.ints([0, 0])
         (rows, in_rows), (columns, in_columns) = (
-            self._matrix(size, *(self._at(each, axis) for each in (own, resized, start)), steps.interpolation)
+            self._matrix(steps.interpolation, size, *(self._at(each, axis) for each in (own, resized, start)))
             for axis, size in enumerate(steps.size)
         )
         x = self.op("MatMul", self.op("MatMul", rows, x), self.op("Transpose", columns, perm=[1, 0]))
@@ -89,7 +89,7 @@ class _Steps(editing.Editor):
         return self.op("Cast", self.op("Gather", sizes, self.ints(axis)), to=_FLOAT)
 
     def _matrix(
-        self, size: int, own: ir.Value, resized: ir.Value, start: ir.Value, interpolation: str
+        self, interpolation: str, size: int, own: ir.Value, resized: ir.Value, start: ir.Value
     ) -> tuple[ir.Value, ir.Value]:
         """[size, own] with the weights of Pillow's filters, and [size, 1] with where the image is."""
         zero, one = self.floats(0), self.floats(1)
