@@ -233,6 +233,10 @@ def _by_colour(root: Path, counts: Counter[int], lines: list[str]) -> tuple[dict
             f"The masks in {root} have {len(counts):,} colours, so their edges were likely blended in drawing or "
             "resizing. Save them with one exact colour for each class, or list the colours in classes.txt."
         )
+    if names and (unread := [line for line in lines[1:] if not dict(_colour_names([line]))]):
+        raise JitkitError(
+            f"The list of classes in {root} has no colour in {unread[0]!r}. Write it as in road,128,64,128."
+        )
     if names and (unnamed := [spelled[code] for code in counts if code not in names]):
         share = sum(count for code, count in counts.items() if code not in names) / counts.total()
         _log.warning(f"{share:.2%} of the masks' pixels are taken as void, as no class is named {listed(unnamed)}.")
@@ -251,7 +255,7 @@ def _listed_names(root: Path, settings: DataSettings) -> list[str]:
 
 
 def _colour_names(lines: list[str]) -> Iterable[tuple[int, str]]:
-    for line in lines:
+    for line in (re.sub(r"(?<=\d)\.0+\b", "", line) for line in lines):
         if (found := _RGB.search(line)) and max(parts := [*map(int, found.groups())]) < 256:
             name = line[: found.start()].strip(_PUNCTUATION) or line[found.end() :].strip(_PUNCTUATION)
             yield int(_coded(np.array(parts))), name or found[0]

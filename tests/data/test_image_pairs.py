@@ -84,7 +84,8 @@ def test_255_is_void_among_named_numbers(tmp_path, names):
 
 
 @pytest.mark.parametrize(
-    "line", ["{0},{1},{2},{3}", "{1} {2} {3}\t{0}", "{0}:{1},{2},{3}::", '"{0}";"{1}";"{2}";"{3}"']
+    "line",
+    ["{0},{1},{2},{3}", "{0},{1}.0,{2}.0,{3}.0", "{1} {2} {3}\t{0}", "{0}:{1},{2},{3}::", '"{0}";"{1}";"{2}";"{3}"'],
 )
 def test_a_list_names_and_orders_the_colours(tmp_path, line):
     rows = [("name", "r", "g", "b"), ("car", *COLOURS[2]), ("Void", *COLOURS[0]), ("road", *COLOURS[1])]
@@ -109,6 +110,12 @@ def test_files_are_paired_in_any_usual_layout(tmp_path, image, mask):
     data = jitkit.load_data(tmp_path)
     np.testing.assert_array_equal(masks_of(data.train), [drawn(n)[1] for n in (1, 2, 10)])
     assert len(data.val) == 1
+
+
+def test_a_class_without_a_colour_is_not_taken_as_void(tmp_path):
+    names = {"class_dict.csv": "name,r,g,b\nsky,n/a,0,0\nroad,0,90,200\n"}
+    with pytest.raises(jitkit.JitkitError, match="no colour in 'sky,n/a,0,0'"):
+        jitkit.load_data(folder(tmp_path, [picture_bytes(COLOURS[drawn(0)[1]])], **names))
 
 
 def test_damaged_and_lone_files_are_named_or_left_out(tmp_path):
