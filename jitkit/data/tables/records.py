@@ -51,10 +51,13 @@ def delimited(lines: Iterator[str]) -> tuple[str, Iterator[tuple[int, str]]]:
 
     delimiter = max("\t;|,", key=evenness)
     if not evenness(delimiter):
-        cells = [cell for line in unquoted for cell in line.split()]
-        spaced = len(cells) > 1.5 * len(unquoted) and 2 * sum(number_in(cell) is None for cell in cells) <= len(cells)
-        few = [each for each in "\t;|," if unquoted[1:] and all(each in line for line in unquoted[-2:])]
-        delimiter = " " if spaced else few[0] if few and len(unquoted) < 8 else _NO_DELIMITER
+        # A few rows among titles and notes, numbers with spaces between them, or one column.
+        delimiter = max(DELIMITERS, key=lambda each: sum(_count_numbers(line, each) for line in head))
+        cells = [cell.strip(' "\n') for line in head if delimiter in line for cell in line.split(delimiter)]
+        cells = list(filter(None, cells))
+        if not len(unquoted) < len(cells) >= 2 * sum(number_in(cell) is None for cell in cells):
+            few = [each for each in "\t;|," if 1 < len(unquoted) < 8 and all(each in line for line in unquoted[-2:])]
+            delimiter = next(iter(few), _NO_DELIMITER)
     return delimiter, enumerate(itertools.chain(head, lines), 1)
 
 

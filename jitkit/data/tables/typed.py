@@ -95,7 +95,8 @@ def _parquet(content: bytes, path: Path) -> Typed:
     try:
         file = parquet.ParquetFile(pa.BufferReader(content))
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
-        counts = (group.column(place).num_values for group in groups for place in range(group.num_columns))
+        # Reading a column's own metadata aborts the process where that is damaged.
+        counts = (group.num_rows * group.num_columns for group in groups)
         if max(sum(counts), sum(group.total_byte_size for group in groups)) > expansion_limit(len(content)):
             raise JitkitError(f"{path} expands beyond jitkit's limits. If it is sound, save it as CSV.")
         table = file.read(use_threads=False)
