@@ -72,8 +72,8 @@ class GraphCache:
 
     def __call__(self, *inputs: Any) -> Any:
         faster = self._faster.get(self._key(inputs)) if self._faster else None
-        with ViewsAsReshapes() if self.channels_last and not faster else nullcontext(), fast_products(self.onednn):
-            return (faster or self._plain)(*inputs)
+        with ViewsAsReshapes() if self.channels_last and faster is None else nullcontext(), fast_products(self.onednn):
+            return (self._plain if faster is None else faster)(*inputs)
 
     def _key(self, inputs: tuple[Any, ...]) -> Hashable:
         return self._model.training, *((x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs)
