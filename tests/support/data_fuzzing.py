@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tests.support.table_samples import feature_files
 
 from jitkit.builder.building import plan_of
 from jitkit.builder.parsing import PRESETS, SETTINGS
@@ -29,6 +28,7 @@ from tests.support.data_samples import (
     sample,
     write_files,
 )
+from tests.support.table_samples import feature_files
 from tests.support.text_samples import WORDS as TOKENS
 from tests.support.text_samples import tokenizer_bytes
 
