@@ -74,9 +74,9 @@ class Console(Progress):
     def epoch(self, epoch: Epoch) -> None:
         self.clear()
         parts = [metric.shown(epoch.metrics[metric.name]) for metric in self._monitor if metric.name in epoch.metrics]
-        parts = parts or [f"loss {loss:.4f}" for loss in [epoch.val_loss] if loss is not None]
+        parts = parts or [f"loss {loss:.4g}" for loss in [epoch.val_loss] if loss is not None]
         validation = "".join(f", validation {part}" for part in parts)
-        output.note(f"Epoch {epoch.epoch}: loss {epoch.loss:.4f}{validation}, {epoch.seconds:.1f} s")
+        output.note(f"Epoch {epoch.epoch}: loss {epoch.loss:.4g}{validation}, {epoch.seconds:.1f} s")
 
     def clear(self) -> None:
         """Take the bar away, and give the cursor back."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -13,7 +13,8 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from jitkit.adapt.head import NewHead, replace_head, required_head
+from jitkit.adapt.features import HeadSamples
+from jitkit.adapt.head import Head, NewHead, replace_head, required_head
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
 from jitkit.core.results import Evaluation, Metric, Prediction
@@ -92,6 +93,8 @@ class Hints:
     """Adam's, for a new head and for the body."""
     augment: tuple[str, ...] | None = None
     """For photos."""
+    renews_statistics: bool = False
+    """Whether any batch has values enough for BatchNorm. New statistics then do more than a solved head."""
 
     def capped(self, batch_size: int) -> int:
         return min(batch_size, self.batch_size or batch_size)
@@ -201,6 +204,18 @@ class Task(ABC):
         known = f"; {len(kept)} that the model knew keep their weights" if kept else ""
         context.progress.chose("new head", f"{size} output(s)", f"in place of {output.num_classes}{known}")
         return replace(context.saved, output=output.output, classes=classes if asked.add_classes else None)
+
+    def solvable_head(self, model: nn.Module, probe: Inputs) -> Head | None:
+        """The last layer, if the loss is convex in it. The task then has `head_samples`."""
+        return None
+
+    def head_samples(self, model: nn.Module, weight: Tensor, batches: Iterable[Batch], most: int) -> HeadSamples | None:
+        """What the layer of `weight` takes and gives; None where that cannot be seen."""
+        return None
+
+    def is_off_scale(self, result: Evaluation) -> bool:
+        """Whether the outputs are so far from the targets that small steps would not get there."""
+        return False
 
     def fed(self, context: Context) -> Preprocessor:
         """The preprocessor, with what is usual for this kind of model in all that is still open."""

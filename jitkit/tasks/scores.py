@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
-from jitkit.adapt.head import NewHead, required_head
+from jitkit.adapt.features import HeadSamples, LayerInput, row_of
+from jitkit.adapt.head import Head, NewHead, find_head, required_head
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.state import find_state, name_of
 from jitkit.data.loader import Loader
@@ -19,7 +21,7 @@ from jitkit.probing.outputs import OutputSpec, find_output
 from jitkit.tasks.attaching import attach_head, is_backbone
 from jitkit.tasks.classes import Classes, check_labels, class_count, numbers_of, renumbered
 from jitkit.tasks.objectives import Objective, are_distributions, choose_objective, class_weights
-from jitkit.tasks.protocol import Context, Task
+from jitkit.tasks.protocol import Batch, Context, Task
 from jitkit_converters.errors import JitkitError, listed
 
 
@@ -124,6 +126,28 @@ class ScoreTask(Task):
             raise JitkitError(f"{name_of(context.model)} has no classes to add to. Use --new-head alone.")
         attach_head(context, replace(self, output=replace(self.output, rank=2)).head_size(context))
         return replace(context.saved, output=0)
+
+    def solvable_head(self, model: nn.Module, probe: Inputs) -> Head | None:
+        convex = self.output.rank == 2 and self.objective.takes != "outputs"
+        return find_head(model, probe, self.output) if convex else None
+
+    def head_samples(self, model: nn.Module, weight: Tensor, batches: Iterable[Batch], most: int) -> HeadSamples | None:
+        parts, count, state = [], 0, find_state(model)
+        for batch in batches:
+            if not isinstance(batch.targets, Tensor):
+                return None
+            mapped = state is not None and state.batch_method == "mapped"
+            rows = [(row_of(batch.inputs, i), batch.targets[i : i + 1]) for i in range(len(batch.targets) * mapped)]
+            for inputs, targets in rows or [(batch.inputs, batch.targets)]:
+                with LayerInput(weight) as seen:
+                    logits = self.forward(model, *inputs)
+                if (features := seen.features(len(logits), weight.numel() // self.output.num_classes)) is None:
+                    return None
+                parts.append((features, logits.float(), targets))
+            if (count := count + len(batch.targets)) >= most:
+                break
+        features, logits, targets = (torch.cat(column) for column in zip(*parts, strict=True))
+        return HeadSamples(features, logits, targets)
 
     def head_size(self, context: Context) -> int:
         splits = [source for source in context.sources if isinstance(source, Split)]

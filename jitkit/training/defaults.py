@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from jitkit.adapt.usage import batch_norms
-from jitkit.core.devices import explaining_memory
+from jitkit.core.devices import device_of, explaining_memory, forked_random, seed_devices
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
 from jitkit.core.results import Evaluation
@@ -21,7 +21,6 @@ from jitkit.inference.evaluation import accumulate
 from jitkit.speed.products import fast_products, has_large_products
 from jitkit.tasks.batches import Batches
 from jitkit.tasks.binding import Binding
-from jitkit.tasks.pixels import PixelTask
 from jitkit.tasks.protocol import sample_count
 from jitkit.training import distributed
 from jitkit.training.checkpoint import Checkpoint
@@ -31,11 +30,13 @@ from jitkit.training.rate import Outset, measured_rates
 from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit.training.solving import solve_head
 
+LEAP = "first step solves the head"
 _PICKED = ("lr", "body_lr", "schedule", "batch_size", "augment", "freeze_batchnorm")
 _SMALLEST_BATCH = 16
 _ACTIVATION_BYTES = 2 << 30
 _FEW_SAMPLES = 2048
 _STARTS_WELL = 0.25
+_STATISTICS_BATCHES = 48
 _TRIAL_BATCH = 32
 _TRIAL_SAMPLES = 256
 
@@ -52,7 +53,7 @@ class Picker:
     progress: Progress
     untrained: bool
     _start: Start = field(default="model", init=False)
-    _held_out: Evaluation | None = field(default=None, init=False)
+    _before_leap: dict[str, Tensor] = field(default_factory=dict, init=False)
 
     @property
     def automatic(self) -> bool:
@@ -63,7 +64,10 @@ class Picker:
         recipe = self.asked
         self._start = "random head" if recipe.new_head else "model"
         solves = self.stored.identity.get("the start") == "solved head" if self.stored else self.automatic
-        if recipe.new_head and solves and not self._renews_statistics():
+        if recipe.new_head and solves and not (self.binding.task.hints.renews_statistics and self._trains_batchnorm):
+            self._start = "solved head" if self._solve() else self._start
+        elif self.stored.identity.get(LEAP) if self.stored else self._needs_a_leap():
+            self._before_leap = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
             self._solve()
         if pinned := self._pinned():
             recipe = replace(recipe, **pinned)
@@ -84,7 +88,12 @@ class Picker:
                 network.head = network.head or task.head(self.model, self._trial.probe())
         else:
             samples = len(self.train) if isinstance(self.train, Split) else 0
-            start = Outset(task.headroom(self._before), samples, self.untrained, self._start)
+            start = Outset(
+                task.headroom(self._before),
+                samples,
+                self.untrained,
+                "solved head" if self._before_leap else self._start,
+            )
             with explaining_memory(recipe.batch_size):
                 lr, body_lr, reason = measured_rates(network, self._trial, recipe, start)
         self.progress.chose("learning rate", f"{lr:g}", reason)
@@ -116,30 +125,53 @@ class Picker:
     @cached_property
     def _before(self) -> Evaluation:
         """How the start does on training samples that it has not been fitted to."""
-        if self._held_out is not None:
-            return self._held_out
         task, trial = self.binding.task, self._trial
-        count = min(_TRIAL_SAMPLES // (trial.size or _TRIAL_BATCH), max(len(trial) // 2, 2), 8)
+        number = min(_TRIAL_SAMPLES // (trial.size or _TRIAL_BATCH), max(len(trial) // 2, 2), 8)
         with evaluating(self.model), explaining_memory(self.asked.batch_size or trial.size):
-            some = islice(trial.epoch(self.asked.seed), count)
+            some = islice(trial.epoch(self.asked.seed), number)
             return accumulate(lambda *inputs: task.forward(self.model, *inputs), some, task).result()
 
-    def _renews_statistics(self) -> bool:
-        """Any batch has pixels enough for new statistics, and those do more for a segmenter than a solved head."""
-        held = self.asked.head_only or self.asked.freeze_batchnorm
-        return (
-            isinstance(self.binding.task, PixelTask) and not held and bool(batch_norms(self.model, self._trial.probe()))
-        )
+    def leap(self) -> dict[str, Tensor]:
+        """What solving the model's own head changed. The model gets its weights back, since those are epoch 0."""
+        tensors = self.model.state_dict()
+        moved = {name: tensors[name].clone() for name, old in self._before_leap.items() if not old.equal(tensors[name])}
+        for name in moved:
+            tensors[name].copy_(self._before_leap[name])
+        return moved
 
-    def _solve(self) -> None:
+    def _needs_a_leap(self) -> bool:
+        free = not (self.asked.new_head or self.asked.lora or self.asked.freeze)
+        return self.automatic and free and self.binding.task.is_off_scale(self._before)
+
+    @cached_property
+    def _trains_batchnorm(self) -> bool:
+        held = self.asked.head_only or self.asked.freeze_batchnorm
+        return not held and bool(batch_norms(self.model, self._trial.probe()))
+
+    def _solve(self) -> bool:
         absent = self.binding.task.absent_classes(self.train) if self.asked.add_classes else []
         onednn = self.asked.fast and has_large_products(self.model)
         with explaining_memory(self.asked.batch_size or self._trial.size), fast_products(onednn):
-            self._held_out = solve_head(self.model, self._trial, absent, self.asked.seed)
-        if self._held_out is not None:
-            distributed.take_from_first(self.model.parameters())
-            self._start = "solved head"
-            self.progress.chose("start", "a solved head", f"cross-validated: {self._held_out.headline()}")
+            if self.untrained and self._trains_batchnorm:
+                self._gather_statistics()
+            held_out = solve_head(self.model, self._trial, absent, self.asked.seed)
+        if held_out is not None:
+            distributed.take_from_first(self.model.state_dict().values())
+            self._before = held_out
+            self.progress.chose("start", "a solved head", f"cross-validated: {held_out.headline()}")
+        return held_out is not None
+
+    @torch.no_grad()
+    def _gather_statistics(self) -> None:
+        """Those of an untrained BatchNorm say nothing of the features that the head will get in training."""
+        mode, batches = self.model.training, (b for seed in count() for b in self._trial.epoch(seed))
+        with forked_random(device_of(self.model)):
+            seed_devices(self.asked.seed, device_of(self.model))
+            self.model.train()
+            for batch in islice(batches, _STATISTICS_BATCHES):
+                if sample_count(batch.inputs) > 1:
+                    self.model(*batch.inputs)
+            self.model.train(mode)
 
     @property
     def _usual_size(self) -> int:
@@ -174,6 +206,8 @@ class Picker:
         size = min(self._usual_size, self._fitting_size)
         if size < self._usual_size:
             self.progress.chose("batch size", size, f"more would take over {_ACTIVATION_BYTES >> 30} GB in a step")
+        elif size == self.binding.task.hints.batch_size:
+            self.progress.chose("batch size", size, "the usual one for this task")
         elif size != BATCH_SIZE:
             self.progress.chose(
                 "batch size", size, f"{BATCH_SIZE} would make too few steps of {len(self.train):,} samples"
@@ -198,6 +232,6 @@ class Picker:
             reason = "the model starts well, and the classes are skewed"
         if self.asked.freeze_batchnorm or self.asked.head_only or self.untrained or reason is None:
             return self.asked.freeze_batchnorm
-        if holds := bool(batch_norms(self.model, self._trial.probe())):
+        if holds := self._trains_batchnorm:
             self.progress.chose("batch normalisation", "frozen", reason)
         return holds

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from jitkit.adapt.features import LayerInput
 from jitkit.core.difference import difference
 from jitkit.core.state import find_state
 from jitkit.core.tolerances import SPLIT_GRAPH
@@ -15,7 +16,6 @@ from jitkit.modalities.protocol import Inputs
 from jitkit.speed.products import fast_products
 from jitkit.tasks.batches import SplitBatches
 from jitkit.training.network import Network
-from jitkit.training.solving import LayerInput
 
 _PASS_SIZE = 256
 

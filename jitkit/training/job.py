@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from jitkit.adapt.head import NewHead
 from jitkit.core.isolation import state_kept
@@ -22,7 +22,7 @@ from jitkit.tasks.batches import Batches
 from jitkit.tasks.binding import Binding, bind
 from jitkit.training import distributed
 from jitkit.training.checkpoint import Checkpoint, digest
-from jitkit.training.defaults import Picker
+from jitkit.training.defaults import LEAP, Picker
 from jitkit.training.history import Start
 from jitkit.training.network import Network
 from jitkit.training.recipe import BATCH_SIZE, Recipe
@@ -44,6 +44,8 @@ class Job:
     """With the model's class numbers. Training never looks at it."""
     progress: Progress
     start: Start = "model"
+    leap: Mapping[str, Tensor] = field(default_factory=dict)
+    """The values that some tensors take before the first step."""
     folder: Path | None = None
     identity: dict[str, Any] = field(default_factory=dict)
 
@@ -87,14 +89,15 @@ def prepare(model: nn.Module, given: Mapping[str, Source], request: Request, sto
         val = plain.batches(sources["val"], model, size, shard) if "val" in sources else None
         network = Network(model, task, recipe, train.probe(), progress)
         recipe = distributed.agreed(picker.with_rate(recipe, network))
+        leap = picker.leap()
     set_metadata(model, replace(binding.metadata(), attached_head=metadata_of(model).attached_head))
     remember_inputs(model, train.probe())
     recipe = replace(recipe, batch_size=train.size or request.recipe.batch_size)
-    job = Job(network, binding, recipe, train, val, sources.get("test"), progress, start)
+    job = Job(network, binding, recipe, train, val, sources.get("test"), progress, start, leap)
     progress.parameters(network.rows())
     if weights is None:
         return job
-    made = {"picked": picker.picked(recipe), "the start": start, STRATIFIED: stratifies(stored)}
+    made = {"picked": picker.picked(recipe), "the start": start, LEAP: bool(leap), STRATIFIED: stratifies(stored)}
     return replace(job, folder=request.folder, identity=_identity(job, weights) | made)
 
 

@@ -59,6 +59,8 @@ class Loop:
         self._initial = self._validate()
         if resumed is not None:
             self._resume(resumed)
+        else:
+            _put(self._job.leap, self._network.state())
         try:
             with deferred_interrupt(self._job.folder is not None) as interrupt:
                 while not self._position.finished:

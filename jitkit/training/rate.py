@@ -33,7 +33,7 @@ _SMALL_SHARE = 0.05
 """Behind a normalisation the movement levels off, so it is measured near this share and taken as linear."""
 _STEADY_STEP = {"sgd": 8.0, "rmsprop": 3.0}
 """How much further than Adam's these optimizers' steps reach, once they have built up."""
-_LOWEST, _FROM_SCRATCH, _UNMEASURED = 1e-7, 1e-3, 1e-4
+_LOWEST, _FROM_SCRATCH, _UNMEASURED = 1e-7, (1e-3, 0.02), 1e-4
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ def measured_rates(
     steady = min(max((recipe.batch_size or 32) * recipe.accumulate / 32, 0.5), 8) ** 0.25
     share = (_FOR_ALL_WRONG * outset.headroom + 0.15 * min(outset.samples / 50_000, 1)) * steady
     if outset.untrained and not recipe.head_only:
-        rate = probe.rate(tensors.values(), _FOR_ALL_WRONG * steady, _LEAST_SPREAD)
-        least = _FROM_SCRATCH if outset.start != "solved head" else 0
-        return max(rate, least), None, "measured, for an untrained network"
+        solved = outset.start == "solved head"
+        rate = probe.rate(tensors.values(), max(share, 1) if solved else _FOR_ALL_WRONG * steady, _LEAST_SPREAD)
+        return min(max(rate, 0 if solved else _FROM_SCRATCH[0]), _FROM_SCRATCH[1]), None, "for an untrained network"
     if outset.start == "random head" or recipe.body_lr is not None:
         with suppress(JitkitError):
             network.head = network.head or batches.task.head(network.model, batches.probe())

@@ -13,6 +13,7 @@ from torch import nn
 from jitkit.core.results import Evaluation, Metric
 from jitkit.core.state import state_of
 from jitkit.training.checkpoint import Checkpoint, digest, read_checkpoint, write_checkpoint
+from jitkit.training.defaults import LEAP
 from jitkit.training.job import Request
 from jitkit_converters.errors import JitkitError
 
@@ -52,6 +53,7 @@ def for_the_result(request: Request, stored: Checkpoint) -> tuple[Request, Check
     changed = {
         "the model's weights",
         "the start",
+        LEAP,
         "the task",
         "--output-index",
         "--new-head",

@@ -47,6 +47,15 @@ def test_a_solved_regression_head_equals_least_squares():
     assert history.initial.loss == pytest.approx(least, rel=0.05)
 
 
+def test_a_regressor_reaches_targets_of_another_scale_and_its_start_stays_epoch_0():
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1))
+    x = torch.randn(300, 8) * 50 + 200
+    y = (x[:, :1] - x[:, 1:2]) * 1000 + 3e5
+    before = jitkit.evaluate(model, (x, y)).metrics
+    history = jitkit.fit(model, (x, y), val=(x, y), batch_size=32)
+    assert history.initial_metrics == pytest.approx(before) and before["r2"] < -1 < 0.8 < history.metrics["r2"]
+
+
 def test_untrained_networks_are_told_from_trained_ones():
     fresh = nn.Sequential(nn.Conv2d(1, 32, 3), nn.Conv2d(32, 64, 3), nn.Linear(64, 10))
     assert is_untrained(fresh) and not is_untrained(jitkit.load(DIGITS))

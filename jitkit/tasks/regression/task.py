@@ -88,6 +88,9 @@ class Regression(ScoreTask):
         explained = result.metrics.get("r2", math.nan)
         return super().headroom(result) if math.isnan(explained) else 0.3 * math.sqrt(min(1 - explained, 1.0))
 
+    def is_off_scale(self, result: Evaluation) -> bool:
+        return result.metrics.get("r2", 0.0) < -0.5
+
     def at_chance(self, result: Evaluation) -> bool:
         return result.metrics.get("r2", 1.0) < 0.02
 

@@ -12,7 +12,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from jitkit.adapt.head import NewHead
+from jitkit.adapt.features import HeadSamples
+from jitkit.adapt.head import Head, NewHead, find_head
 from jitkit.core.isolation import evaluating
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.results import Evaluation, Metric, Score
@@ -29,6 +30,7 @@ from jitkit.tasks.pixels import Maps, PixelTask, resized, unasked_map
 from jitkit.tasks.protocol import Batch, Context, Drawn, Hints, Illustrate
 from jitkit.tasks.segmentation.loss import PixelLoss
 from jitkit.tasks.segmentation.metrics import PixelCounts, mask_of
+from jitkit.tasks.segmentation.rows import pixel_samples
 from jitkit.tasks.segmentation.sections import mask_sections
 from jitkit_converters.errors import JitkitError, listed
 
@@ -83,7 +85,7 @@ class Segmentation(PixelTask):
 
     @property
     def hints(self) -> Hints:  # type: ignore[override]
-        return Hints(self.batch_size)
+        return Hints(self.batch_size, augment=("flip",), renews_statistics=True)
 
     @property
     def count(self) -> int:
@@ -166,6 +168,12 @@ class Segmentation(PixelTask):
         if asked.pool:
             raise JitkitError("--pool makes one answer for each image, and masks need one for each pixel.")
         return self.resize_head(context, asked, self.output)
+
+    def solvable_head(self, model: nn.Module, probe: Inputs) -> Head | None:
+        return find_head(model, probe, self.output)
+
+    def head_samples(self, model: nn.Module, weight: Tensor, batches: Iterable[Batch], most: int) -> HeadSamples | None:
+        return pixel_samples(model, self.output, weight, batches)
 
     def metric(self) -> PixelCounts:
         return PixelCounts(self, [self.name_of(label) for label in range(self.count)])
