@@ -18,6 +18,7 @@ from jitkit.runtime.adoption import adopt, named_tensors
 from jitkit.runtime.probes import probed_findings
 from jitkit_converters.detection import read
 from jitkit_converters.protocol import Finding, Signature
+from jitkit_converters.torch_compat import exclusive
 
 if TYPE_CHECKING:
     from jitkit.saving import Saved
@@ -67,7 +68,7 @@ def load(path: Location, device: str | torch.device = "cpu") -> Model:
     `path` may also be "hf://OWNER/REPO/FILE", bytes, or a binary file.
     """
     target = resolve_device(device)
-    with local_file(path) as file:
+    with local_file(path) as file, exclusive():  # CPython's parser, which readers use, is not thread-safe.
         model = cast(Model, adopt(read(file), file, Model))
     if target.type != "cpu":
         model.to(target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -45,6 +46,8 @@ class ModelState:
     """Set within `isolation.state_kept`."""
     seen_inputs: tuple[Any, ...] | None = None
     """A batch that training saw, on which saving verifies the file."""
+    lock: threading.RLock = field(default_factory=threading.RLock, init=False, repr=False, compare=False)
+    """Held by probes, which roll the module back, and by calls that move its state."""
 
     @property
     def format(self) -> str:

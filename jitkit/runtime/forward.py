@@ -59,7 +59,8 @@ def _widened(stored_forward: Forward) -> Forward:
         is_inference = state.carried is None and not (kwargs or self.training or torch.is_grad_enabled())
         kind = _kind_of(args) if is_inference and state.state_names else None
         if kind in whole and vars(self).get(STREAMS) is None:
-            return stored_forward(self, *args)
+            with state.lock:
+                return stored_forward(self, *args)
         stored = state.loaded.fixed_batch or 1
         if kwargs:
             bound = signature.bind(self, *args, **kwargs)
@@ -70,7 +71,10 @@ def _widened(stored_forward: Forward) -> Forward:
         if state.loaded.may_keep_state and state_names(self, call, args, batch):
             if kind and batch and batch.size and method_for(self, call, batch) != "looped":
                 whole.add(kind)
-            return call(*args) if is_traced(args) else _with_state(self, call, args, batch, stored)
+            if is_traced(args):
+                return call(*args)
+            with state.lock:
+                return _with_state(self, call, args, batch, stored)
         if state.loaded.fixed_batch is None or batch is None or (isinstance(batch.size, int) and batch.size == 0):
             return call(*args)
         method = method_for(self, call, batch)

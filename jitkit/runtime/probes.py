@@ -59,7 +59,7 @@ def probed_findings(model: nn.Module) -> list[Finding]:
         state.loaded.may_keep_state and state.state_names is None
     ):
         # Without an input that runs, or where that takes long, the checks are left to the first call.
-        with suppress(Exception, _OutOfTime), unchanged(model):
+        with state.lock, suppress(Exception, _OutOfTime), unchanged(model):
             inputs = make_inputs(model, stored or 1)
             batch = Batch.of(inputs, state.loaded.signature.inputs, stored)
             if state.loaded.may_keep_state:
@@ -93,7 +93,9 @@ def state_names(
         return None
 
     if state.state_names is None and not is_traced(args):
-        state.state_names = _apart(model, check, False, seconds)
+        with state.lock:
+            if state.state_names is None:
+                state.state_names = _apart(model, check, False, seconds)
     return state.state_names or ()
 
 
@@ -112,13 +114,14 @@ def method_for(model: nn.Module, call: Forward, batch: Batch, seconds: float = m
     # What the stored code accepts can differ from one shape to the next.
     by_shape = not declared or bool(state.state_names)
     key = tuple(tuple(map(size_hint, x.shape)) if by_shape else x.dim() for x in tensors_in(batch.values))
-    if key not in state.batch_methods:
-        method = _apart(model, lambda: _choose(model, call, batch, declared), traced, seconds)
-        if method is None:
-            return "stored"
-        state.batch_methods[key], state.real_tensors = method, {}
-    state.batch_method = state.batch_methods[key]
-    return state.batch_method
+    if (method := state.batch_methods.get(key)) is None:
+        with state.lock:
+            choose = functools.partial(_choose, model, call, batch, declared)
+            if (method := state.batch_methods.get(key) or _apart(model, choose, traced, seconds)) is None:
+                return "stored"
+            state.batch_methods[key], state.real_tensors = method, {}
+    state.batch_method = method
+    return method
 
 
 def _is_declared(state: ModelState, batch: Batch) -> bool:
@@ -157,7 +160,7 @@ def _choose(model: nn.Module, call: Forward, batch: Batch, declared: bool) -> Ba
         return method
 
 
-def _apart(model: nn.Module, check: Callable[[], T], traced: bool, seconds: float) -> T | None:
+def _apart(model: nn.Module, check: Callable[[], T | None], traced: bool, seconds: float) -> T | None:
     """A fresh thread is outside the caller's tracer, autocast and function modes, which are all thread-local."""
 
     def run() -> T | None:
