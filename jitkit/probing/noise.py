@@ -22,15 +22,11 @@ def draws_noise(module: nn.Module, inputs: tuple[Any, ...], forward: Callable[..
 
 
 @contextmanager
-def held_noise(active: bool = True) -> Iterator[set[str]]:
-    """Each draw gives a fixed value of its distribution, as in a session with `hold_noise`; rarer kinds are seeded.
-
-    Gives the names of the operators that drew.
-    """
-    mode = _HeldNoise()
-    with torch.random.fork_rng([]), mode if active else nullcontext():
+def held_noise(active: bool = True) -> Iterator[None]:
+    """Each draw gives a fixed value of its distribution, as in a session with `hold_noise`; rarer kinds are seeded."""
+    with torch.random.fork_rng([]), _HeldNoise() if active else nullcontext():
         torch.default_generator.manual_seed(0)
-        yield mode.drawn
+        yield
 
 
 def held_outputs(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
@@ -55,16 +51,11 @@ def _watch_generators() -> Callable[[], bool]:
 class _HeldNoise(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.drawn: set[str] = set()
-
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, schema = function(*args, **(kwargs or {})), find_schema(function)
         if schema is None or torch.Tag.nondeterministic_seeded not in function.tags:
             return result
         given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | (kwargs or {})
-        self.drawn.add(schema.name.removeprefix("aten::"))
         match schema.name.removeprefix("aten::").removesuffix("_").removesuffix("_like"):
             case "randn" | "normal":
                 value = given.get("mean", 0) + given.get("std", 1) * HELD_NORMAL

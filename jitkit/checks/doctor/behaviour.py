@@ -12,30 +12,22 @@ from jitkit.adapt.usage import batch_norms
 from jitkit.checks.doctor.verdict import Outcome
 from jitkit.core import tolerances
 from jitkit.core.difference import difference
-from jitkit.core.state import STREAMS, find_state
+from jitkit.core.isolation import attributes
+from jitkit.core.state import find_state
 from jitkit.probing.batch import Batch, several_samples
 from jitkit.probing.independence import sample_dependence
-from jitkit.probing.noise import held_noise, held_outputs
+from jitkit.probing.noise import held_outputs
 from jitkit.probing.running import outputs_of, run, tensors_in
 from jitkit_converters.errors import listed
 from jitkit_converters.torch_compat import tree_leaves
 
 _SAMPLES = 3
-_DROPOUT = {"bernoulli_", "native_dropout"}
-_MODULE_ATTRIBUTES = frozenset({*vars(nn.Module()), STREAMS})
 
 
 def check_eval_mode(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
     first = outputs_of(model, inputs)
     gap = max((difference(outputs_of(model, inputs, seed), first) for seed in (1, 2, 3)), key=lambda d: d.relative)
-    with held_noise() as drawn:
-        outputs_of(model, inputs)
     is_random = not gap.within(tolerances.REPEATED_RUN)
-    if is_random and drawn <= _DROPOUT:
-        return "failed", (
-            f"The same input gives outputs up to {gap.absolute:.3g} apart, so accuracies will vary from run to run. "
-            "The model draws random numbers in eval mode, as dropout with training=True does. Export it again without."
-        )
     ran = copy.deepcopy(model).eval()
     before = copy.deepcopy(_state(ran))
     with torch.no_grad():
@@ -46,8 +38,9 @@ def check_eval_mode(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
         changed = [name for name in known.state_names or () if name in after]
     if is_random and not changed:
         return "note", (
-            "The model draws noise in eval mode, so the same input gives other outputs each time. In "
-            "a generator or a sampling policy that is by design; the other checks hold the noise equal."
+            f"The model draws noise in eval mode, so the same input gives outputs up to {gap.absolute:.3g} apart. "
+            "In a generator, a sampling policy or Monte Carlo dropout that is by design, and the other checks hold "
+            "the noise equal. Otherwise export it again without dropout."
         )
     if not changed:
         return "passed", "The same input gives the same output, and no state changes."
@@ -64,18 +57,9 @@ def check_eval_mode(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:
 
 
 def _state(model: nn.Module) -> dict[str, Any]:
-    state: dict[str, Any] = {}
-    for prefix, module in model.named_modules():
-        held = {
-            **vars(module),
-            **dict(module.named_buffers(recurse=False)),
-            **dict(module.named_parameters(recurse=False)),
-        }
-        for name, value in held.items():
-            plain = all(isinstance(leaf, Tensor | int | float | None) for leaf in tree_leaves(value))
-            if plain and name not in _MODULE_ATTRIBUTES:
-                state[f"{prefix}.{name}".lstrip(".")] = value
-    return state
+    held = {name: table[key] for name, table, key in attributes(model)} | dict(model.named_parameters())
+    plain = Tensor | int | float | None
+    return {name: value for name, value in held.items() if all(isinstance(x, plain) for x in tree_leaves(value))}
 
 
 def check_batching(model: nn.Module, inputs: tuple[Any, ...]) -> Outcome:

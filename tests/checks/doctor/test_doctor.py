@@ -84,7 +84,7 @@ def remembering(model, x):
     ("step", "status", "words"),
     [
         (lambda model, x: model.norm(x), "passed", "no state changes"),
-        (lambda model, x: F.dropout(x, training=True), "failed", "random numbers"),
+        (lambda model, x: F.dropout(x, training=True), "note", "draws noise"),
         (
             lambda m, x: F.batch_norm(x, m.norm.running_mean, m.norm.running_var, training=True),
             "failed",
