@@ -1,6 +1,7 @@
 """Where a model may come from: a path, a name on the Hugging Face Hub, bytes, or an open file."""
 
 import io
+import itertools
 import os
 import posixpath
 import re
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from jitkit.core.metadata import ModelMetadata
 from jitkit_converters.errors import JitkitError, printable
 
 Location = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
@@ -22,6 +24,7 @@ _CONFIGURATIONS = (
     "processor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "vocab.txt",
     "labels.txt",
 )
 
@@ -104,10 +107,20 @@ def fetched(location: str | os.PathLike[str]) -> Path:
     for side in (side.replace("\\", "/") for side in sides):
         if side and not posixpath.isabs(side) and ".." not in side.split("/"):
             download(posixpath.normpath(posixpath.join(folder, side)))
-    for place in dict.fromkeys((folder, posixpath.dirname(folder))):
-        for configuration in _CONFIGURATIONS:
-            download(posixpath.join(place, configuration), needed=False)
+    names = dict.fromkeys((*_CONFIGURATIONS, *_recorded_tokenizer(path)))
+    for place, name in itertools.product(dict.fromkeys((folder, posixpath.dirname(folder))), names):
+        download(posixpath.join(place, name), needed=False)
     return path
+
+
+def _recorded_tokenizer(model: Path) -> list[str]:
+    from jitkit_converters.detection import read
+    from jitkit_converters.torch_compat import exclusive
+
+    with suppress(JitkitError), exclusive():
+        name = (ModelMetadata.from_json(read(model).metadata or "").input_settings or {}).get("tokenizer")
+        return [name] if isinstance(name, str) and re.fullmatch(r"[^/\\]+\.(json|txt)", name) else []
+    return []
 
 
 def _not_fetched(repo: str, file: str, error: Exception) -> JitkitError:

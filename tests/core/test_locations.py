@@ -11,6 +11,7 @@ from huggingface_hub import errors
 
 import jitkit
 from tests.support.samples import DIGITS, bars_file, mlp_file, run_json
+from tests.support.text_samples import WORDS, encoded, encoder_file, tokenizer_file, write_text_files
 
 X = torch.rand(2, 1, 28, 28)
 
@@ -83,3 +84,22 @@ def test_a_hub_name_that_leads_nowhere_is_refused(hub):
         with pytest.raises(jitkit.JitkitError, match=message):
             jitkit.load(f"hf://{name}")
     assert "Cannot fetch hf://other/model/m.onnx" in run_json("inspect", "hf://other/model/m.onnx", status=1)["error"]
+
+
+def test_a_hub_name_brings_a_vocabulary(hub):
+    encoder_file(hub / "onnx" / "text.onnx")
+    (hub / "vocab.txt").write_text("\n".join(WORDS))
+    (hub / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": True}))
+    ids = jitkit.preprocess(jitkit.load("hf://some/model/onnx/text.onnx"), ["my card"], input_kind="text")[0]
+    assert ids.tolist() == encoded("my card")[0].tolist()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_hub_name_brings_the_tokenizer_that_the_record_names(hub, tmp_path):
+    write_text_files(tmp_path)
+    tokenizer_file(hub / "tokenizer.json", [*WORDS, "another"])
+    source, questions = tmp_path / "encoder" / "model.onnx", tmp_path / "questions"
+    trained = run_json("train", source, questions, "-o", hub / "tuned.onnx", "--new-head", "--epochs", 1)
+    (hub / "tuned.onnx").rename(hub / "renamed.onnx")
+    assert run_json("eval", "hf://some/model/renamed.onnx", questions)["accuracy"] == trained["accuracy"]
+    assert (tmp_path / "main" / "tuned.tokenizer.json").exists()
