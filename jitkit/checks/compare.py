@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -21,6 +21,8 @@ from jitkit.core.isolation import evaluating, state_kept
 from jitkit.core.progress import Progress
 from jitkit.core.results import Evaluation
 from jitkit.core.state import find_state, metadata_of, state_of
+from jitkit.data.reading import load_data
+from jitkit.data.settings import recorded_reading
 from jitkit.data.sources import sources_of
 from jitkit.data.split import Data, Split
 from jitkit.inference.evaluation import measure_data
@@ -94,8 +96,9 @@ class _Side:
 def compare(
     first: str | os.PathLike[str],
     second: str | os.PathLike[str],
-    data: Data | None = None,
+    data: str | os.PathLike[str] | None = None,
     *,
+    data_settings: Mapping[str, Any] | None = None,
     options: PreprocessOptions | None = None,
     tolerance: float | None = None,
     batch_size: int = 256,
@@ -105,15 +108,17 @@ def compare(
     """Run both files on the same inputs: the test split of `data`, or made-up ones. A .py file is run as Python."""
     options, progress = options or PreprocessOptions(), progress or Progress()
     sides = _open(Path(first), progress), _open(Path(second), progress)
+    tolerance = max(tolerances.of_conversion(side.model) for side in sides) if tolerance is None else tolerance
+    result = Comparison(0.0, 0.0, tolerance, None, 0, (sides[0].runtime, sides[1].runtime))
     batches: Iterable[_Pair]
     if data is None:
         batches = [(inputs, inputs) for inputs in _made_up(sides, options.shapes, seed)]
     else:
-        batches = _from_data(sides, data, options, batch_size, progress)
-    tolerance = max(tolerances.of_conversion(side.model) for side in sides) if tolerance is None else tolerance
-    result = Comparison(0.0, 0.0, tolerance, None, 0, (sides[0].runtime, sides[1].runtime))
-    if data is not None:
-        results = [_evaluation(side, data, options, batch_size, progress) for side in sides]
+        # A record's columns choose what is read. Pixels stay as stored, since each file may turn them its own way.
+        recorded = recorded_reading(metadata_of(_guide(sides)))
+        splits = load_data(data, **data_settings or {}, recorded=recorded if "input_kind" in recorded else {})
+        batches = _from_data(sides, splits, options, batch_size, progress)
+        results = [_evaluation(side, splits, options, batch_size, progress) for side in sides]
         result = replace(result, evaluations=(results[0], results[1]))
     with ExitStack() as stack:
         for side in sides:
@@ -207,14 +212,18 @@ def _from_data(
         preprocessor, pieces = inferred.calibrated(model, split, lambda: None, progress), torch.arange(len(split))
         return (preprocessor.inputs(split, piece, torch.device("cpu")) for piece in pieces.split(batch_size))
 
-    first, second = models = [side.model for side in sides]
+    first, second = [side.model for side in sides]
     if _takes_bytes(first) != _takes_bytes(second):  # One of them holds its own preprocessing.
         return zip(batches(first), batches(second), strict=True)
-    guide = max(
-        models,
+    return ((inputs, inputs) for inputs in batches(_guide(sides)))
+
+
+def _guide(sides: tuple[_Side, _Side]) -> nn.Module:
+    """The model that tells more of how data is read and fed."""
+    return max(
+        (side.model for side in sides),
         key=lambda model: (bool((m := metadata_of(model)).normalization or m.input_kind), bool(find_state(model))),
     )
-    return ((inputs, inputs) for inputs in batches(guide))
 
 
 def _takes_bytes(model: nn.Module) -> bool:

@@ -48,13 +48,13 @@ def command(
     """
     from jitkit.checks.compare import compare
     from jitkit.cli.console import Console
-    from jitkit.data.reading import load_data
     from jitkit.modalities.options import PreprocessOptions
 
     result = compare(
         first,
         second,
-        None if data is None else load_data(data, **data_settings),
+        data,
+        data_settings=data_settings,
         options=PreprocessOptions(input_shape=list(input_shapes), normalize=normalize, mean=mean, std=std, **feeding),
         tolerance=tolerance,
         batch_size=batch_size,
@@ -74,7 +74,8 @@ def command(
         output.say(f"{verdict} {result.tolerance:g}; --tolerance {result.passing_tolerance:g} would pass.")
     figures = [each.figures() if each else {} for each in result.evaluations]
     if any(figures):
-        rows = [(label.capitalize(), *(each.get(label, "") for each in figures)) for label in figures[0] | figures[1]]
+        labels = figures[0] | figures[1]
+        rows = [(label[:1].upper() + label[1:], *(each.get(label, "") for each in figures)) for label in labels]
         output.say(output.table(("", first.name, second.name), rows, "<>>"))
     metrics = [each and each.metrics for each in result.evaluations]
     fields = ("max_abs_diff", "max_rel_diff", "agreement", "tolerance", "passing_tolerance", "samples", "runtimes")
