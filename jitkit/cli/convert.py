@@ -12,7 +12,7 @@ from jitkit.cli import options, output
 from jitkit.cli.data_options import data_options
 
 if TYPE_CHECKING:
-    from jitkit.shipping.saving import Shipped
+    from jitkit.shipping.rewriting import Shipped
 
 
 @click.command("convert")
@@ -60,13 +60,17 @@ def command(
     if data_settings and data is None:
         raise click.UsageError(f"--{min(data_settings).replace('_', '-')} goes with --data.")
     from jitkit.cli.console import Console
+    from jitkit.core.atomic import check_writable
     from jitkit.core.state import state_of
     from jitkit.model import load
     from jitkit.saving.weights import load_weights
     from jitkit.shipping.feeding import read_samples
-    from jitkit.shipping.saving import Shipped, save
+    from jitkit.shipping.rewriting import Shipped
+    from jitkit.shipping.saving import save
     from jitkit_converters.formats import FORMATS
 
+    inputs = (weights, data, data_settings.get("labels"), settings["tokenizer"])
+    check_writable(target, sparing=[Path(each) for each in inputs if each])
     model = load(source)
     state = state_of(model)
     findings = [*state.loaded.findings, *state.findings]
@@ -102,7 +106,7 @@ def _shown_figures(saved: Shipped, source: Path) -> dict[str, Any]:
     sides = {source.name: saved.before, f"{saved.path.name} (new)": saved.after}
     results = [side.evaluation.figures() if side.evaluation else {} for side in sides.values()]
     rows = [
-        *((label.capitalize(), *(each.get(label, "") for each in results)) for label in results[0]),
+        *((label[:1].upper() + label[1:], *(each.get(label, "") for each in results)) for label in results[0]),
         ("Bytes", *(f"{side.bytes:,}" for side in sides.values())),
         ("Median ms at batch 1", *(f"{side.median_ms:.3f}" for side in sides.values())),
     ]

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jitkit.core.atomic import side_files
 from jitkit.core.devices import explaining_memory
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
@@ -24,7 +25,6 @@ from jitkit.modalities.options import PreprocessOptions, ShapeLike
 from jitkit.probing.inputs import GivenShapes, input_specs, runnable_inputs
 from jitkit.probing.running import cloned, failure_on, spelled_inputs, tensors_in
 from jitkit.probing.samples import samples_for
-from jitkit_converters.detection import detect
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torch_compat import tree_map_only
 
@@ -89,8 +89,7 @@ def bench(
 
 
 def size_of(path: Path) -> int:
-    sides = [path.parent / name for name in detect(path).side_files(path)]
-    return sum(file.stat().st_size for file in (path, *sides) if file.is_file())
+    return sum(file.stat().st_size for file in (path, *side_files(path)) if file.is_file())
 
 
 def time_in_turns(runtimes: Sequence[Runtime], inputs: Sequence[Inputs], seconds: float) -> list[Latency]:

@@ -14,12 +14,12 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from jitkit.core.devices import device_of
+from jitkit.core.extra_files import extra_files_of, set_extra_files
 from jitkit.core.isolation import evaluating
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.state import format_of, metadata_of, set_metadata, state_of
 from jitkit.probing.inputs import working_inputs
 from jitkit.runtime.adoption import adopt, named_tensors
-from jitkit.saving.extra_files import extra_files_of
 from jitkit_converters.pooled_head import PooledHead
 from jitkit_converters.weights import tensors_of
 
@@ -103,12 +103,11 @@ def become(model: nn.Module, other: nn.Module) -> None:
     """The caller holds `model`, so that object itself takes the other's class and contents."""
     before, state = state_of(model), state_of(other)
     off = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
-    extra_files = dict(extra_files_of(model))
+    extra_files = extra_files_of(model)
     model.__class__ = type(other)
     vars(model).clear()
     vars(model).update(vars(other))
-    extra_files_of(model).clear()
-    extra_files_of(model).update(extra_files)
+    set_extra_files(model, extra_files)
     state.path, state.loaded = before.path, replace(state.loaded, module=model)
     state.metadata = replace(before.metadata, classes=None, loss=None, output=None)
     if state.loaded.fixed_batch is not None:

@@ -10,6 +10,7 @@ from torch import nn
 from jitkit.core.atomic import check_writable, scratch_folder, side_files
 from jitkit.core.isolation import apart_from_threads
 from jitkit.core.state import find_state, format_of
+from jitkit.data.tokenizer import recorded_places
 from jitkit.probing.inputs import GivenShapes, working_inputs
 from jitkit.saving.same_format import write_back
 from jitkit.saving.tokenizer import with_tokenizer
@@ -32,14 +33,7 @@ def save(
     free_batch: bool = False,
     rebuild: bool = False,
 ) -> Saved:
-    """Write a loaded model, or any module, in the format that the suffix names. The result takes any batch size.
-
-    The file is loaded again and compared with `module` before it gets its name. `example_inputs` is a tensor, or
-    a tuple or dict of arguments; `input_shapes` gives sizes where there are none, and names for further free axes.
-
-    A loaded model that stays in its own format changes only its weights, unless `free_batch` asks to repair its
-    batch size too, or `opset` or `rebuild` asks for a file that is written afresh.
-    """
+    """All of `jitkit.save`, which tells the arguments, but for the options that rewrite the saved file."""
     file, target, module = Path(path), check_target(module, path, opset), apart_from_threads(module)
     if not target.holds_code:
         return save_weights(module, file, target)
@@ -60,7 +54,8 @@ def check_target(module: nn.Module, path: str | os.PathLike[str], opset: int | N
         raise JitkitError("A ScriptModule cannot be captured. Save it with its own save(), and jitkit.load that file.")
     file, state = Path(path), find_state(module)
     target = formats.target_format(file, format_of(module))
-    check_writable(file, sparing=side_files(state.path) if state else ())
+    tokenizers = recorded_places(state.path, state.metadata.input_settings or {}) if state else ()
+    check_writable(file, sparing=(*side_files(state.path), *tokenizers) if state else ())
     target.check_target(file, state.loaded if state else None, state.path if state else None)
     if opset is not None and not target.opsets:
         raise JitkitError(f"An opset belongs to ONNX, and {file.name} is no .onnx file. Leave out --opset.")

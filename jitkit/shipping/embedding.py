@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,16 +14,19 @@ from torch.nn import functional as F
 from jitkit.core import tolerances
 from jitkit.core.difference import difference
 from jitkit.core.progress import Progress, Silent
-from jitkit.core.state import format_of, metadata_of, name_of
+from jitkit.core.state import format_of, metadata_of, name_of, state_of
 from jitkit.data.reading import from_arrays
 from jitkit.data.split import Split
 from jitkit.inference.runtimes import Runtime, open_runtime
 from jitkit.modalities.options import Options
-from jitkit.modalities.protocol import Preprocessor
+from jitkit.modalities.protocol import Inputs, Preprocessor
+from jitkit.probing.maps import find_map, image_size
 from jitkit.saving.verification import flat_outputs
 from jitkit.shipping.feeding import Reading, bind_unlabelled
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.protocol import ImageSteps
 
+_COARSEST_STRIDE = 8
 _SHAPES = ((1.3, 1.9), (2.1, 1.2), (0.7, 0.9))
 """Of the images that check the result, as multiples of the model's own size: wide, tall, and too small."""
 
@@ -44,6 +49,29 @@ class _Warnings(Progress):
         self.progress.warn(message)
 
 
+def check_geometry(model: nn.Module, steps: ImageSteps, inputs: Inputs, task: str | None) -> None:
+    """Boxes and maps are read as covering all of what a file is fed, and in the same orientation."""
+    if steps.transpose:
+        step, advice = "swaps rows and columns", "Store the images upright, and leave out --transpose"
+    elif steps.size not in (None, steps.resized):
+        step, advice = "keeps only the centre of the resized image", "Give another rule, such as --resize letterbox"
+    else:
+        return
+    if task == "detection" or _returns_map(model, inputs):
+        raise JitkitError(
+            f"The preprocessing {step}. With that inside the file, jitkit would put its boxes or pixels in the wrong "
+            f"places. {advice}; or preprocess outside the model."
+        )
+
+
+def _returns_map(model: nn.Module, inputs: Inputs) -> bool:
+    """The coarse features of a backbone are none."""
+    if size := image_size(inputs):
+        with suppress(JitkitError):
+            return find_map(model, inputs, size).size[0] * _COARSEST_STRIDE >= size[0]
+    return False
+
+
 def embed(plain: Runtime, source: Path, file: Path, preprocessor: Preprocessor) -> float:
     """Write `source`, which `plain` runs, with the preprocessing in front. Gives the largest difference of the two."""
     target, (steps, feeder) = format_of(plain.model), preprocessor.embedded()
@@ -54,7 +82,8 @@ def embed(plain: Runtime, source: Path, file: Path, preprocessor: Preprocessor) 
     for factors in _SHAPES if steps.size else (None,):
         size = [round(side * factor) for side, factor in zip(steps.size or (), factors or (), strict=True)]
         pixels = _picture(*size) if size else _own_picture(preprocessor, steps.transpose)
-        expected = plain.session(*preprocessor.inputs(_as_split(pixels), torch.arange(1), torch.device("cpu")))
+        stored = _as_split(pixels, invert=steps.invert, transpose=steps.transpose)
+        expected = plain.session(*preprocessor.inputs(stored, torch.arange(1), torch.device("cpu")))
         gap = difference(flat_outputs(embedded(pixels)), flat_outputs(expected))
         if not gap.within(tolerance := _tolerance(plain.model)):
             raise JitkitError(
@@ -67,7 +96,7 @@ def embed(plain: Runtime, source: Path, file: Path, preprocessor: Preprocessor) 
 
 def _tolerance(model: nn.Module) -> float:
     """A model that takes integers sees a whole step where the two resizers round apart."""
-    rounds = any(spec.dtype and not spec.dtype.is_floating_point for spec in model.signature.inputs)  # type: ignore[union-attr]
+    rounds = any(spec.dtype and not spec.dtype.is_floating_point for spec in state_of(model).loaded.signature.inputs)
     return max(tolerances.of_conversion(model), tolerances.THREE_DIGITS if rounds else 0)
 
 
@@ -84,5 +113,5 @@ def _picture(height: int, width: int) -> torch.Tensor:
     return (215 * patches + 40 * torch.rand(patches.shape, generator=generator)).byte().permute(0, 2, 3, 1).contiguous()
 
 
-def _as_split(pixels: torch.Tensor) -> Split:
-    return from_arrays(pixels, [0], channels="last", pixel_max=255)
+def _as_split(pixels: torch.Tensor, **switches: Any) -> Split:
+    return from_arrays(pixels, [0], channels="last", pixel_max=255, **switches)

@@ -9,7 +9,11 @@ from onnxruntime.quantization import QuantFormat, QuantType
 import jitkit
 from jitkit.core.results import ACCURACY, Evaluation, Metric
 from jitkit.shipping.measuring import loss_of
+from tests.support import table_samples
+from tests.support.drawn_shapes import shapes_folder
 from tests.support.samples import DEMO, DIGITS, bars, bars_file, mlp_file, onnx_file, run, run_json
+from tests.support.shapes import drawn, pairs_folder, segmenter_file
+from tests.support.text_samples import write_text_files
 
 RANDOM = np.random.default_rng(1)
 CNN = """g (float[N, 2, 8, 8] x) => (float[N, 4] y) {
@@ -218,3 +222,39 @@ def test_a_refusal_leaves_nothing_behind(tmp_path, name, options, message):
     with pytest.raises(jitkit.JitkitError, match=message):
         jitkit.save(jitkit.load(mlp_file(tmp_path / "m.onnx")), tmp_path / name, **options)
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
+
+
+@pytest.mark.parametrize("kind", ["boxes", "masks", "table", "text"])
+def test_int8_is_calibrated_and_measured_for_every_kind_of_model(fixtures, tmp_path, kind):
+    source, data = tmp_path / "m.onnx", tmp_path / "data"
+    if kind == "boxes":
+        source, data = fixtures / "detectors" / "ssd.onnx", shapes_folder(data, train=4, test=4)
+    elif kind == "masks":
+        segmenter_file(source), pairs_folder(data, drawn, counts=(4, 2))
+    elif kind == "table":
+        values, labels = table_samples.features(60)
+        data = table_samples.table_file(
+            tmp_path / "d.csv", {"kind": labels.tolist()}, **table_samples.columns_of(values)
+        )
+        linear = table_samples.linear_file(tmp_path / "linear.onnx")
+        run_json("train", linear, data, "-o", source, "--label-column", "kind", "--epochs", 1)
+    else:
+        write_text_files(tmp_path)
+        data = tmp_path / "questions"
+        run_json("train", tmp_path / "encoder" / "model.onnx", data, "-o", source, "--new-head", "--epochs", 1)
+    flags = ("--normalize", "unit") if kind in ("boxes", "masks") else ()
+    result = run_json("convert", source, small := tmp_path / "q.onnx", "--dtype", "int8", "--data", data, *flags)
+    measured = [run_json("eval", source, data, *flags)["metrics"], run_json("eval", small, data)["metrics"]]
+    assert "QuantizeLinear" in operators(small)
+    assert [result["source_metrics"], result["metrics"]] == [pytest.approx(each, abs=1e-4) for each in measured]
+    assert run_json("compare", source, small, "--data", data, "--tolerance", 9, *flags)["metrics"] == measured
+
+
+def test_a_target_that_is_the_data_or_the_weights_is_refused(tmp_path):
+    source, data, weights = mlp_file(tmp_path / "m.onnx"), bars_file(tmp_path / "d.npz"), mlp_file(tmp_path / "w.onnx")
+    before = [data.read_bytes(), weights.read_bytes()]
+    for arguments in ((data, "--dtype", "int8", "--data", data), (weights, "--weights", weights)):
+        assert "Name another file" in run_json("convert", source, *arguments, status=1)["error"]
+    with pytest.raises(jitkit.JitkitError, match="Name another file"):
+        jitkit.save(jitkit.load(source), data, dtype="int8", data=data)
+    assert [data.read_bytes(), weights.read_bytes()] == before

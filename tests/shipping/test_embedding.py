@@ -10,6 +10,7 @@ from PIL import Image
 import jitkit
 from jitkit.modalities.image.normalization import PRESETS
 from tests.support.samples import bars_file, mlp_file, onnx_file, run_json
+from tests.support.shapes import drawn, pairs_folder, segmenter_file
 
 SIZES = ((31, 50), (47, 20), (9, 13), (12, 16))
 HALF_A_STEP = {name: 0.5 / 255 / min(preset.std) for name, preset in PRESETS.items()}
@@ -130,3 +131,20 @@ def test_an_untuned_detector_still_finds_its_boxes(shared, tmp_path):
     jitkit.save(jitkit.load(source), tmp_path / "e.onnx", embed_preprocessing=True)
     before, after = (jitkit.predict(path, photo)[0].boxes[0] for path in (source, tmp_path / "e.onnx"))
     assert after.label == before.label and after.box == pytest.approx(before.box, abs=1)
+
+
+@pytest.mark.parametrize(("fraction", "flags", "cause"), [(0.8, (), "only the centre"), (1, ("--transpose",), "swaps")])
+def test_steps_that_would_misplace_masks_are_refused(tmp_path, fraction, flags, cause):
+    (tmp_path / "config.json").write_text(json.dumps({"crop_pct": fraction, "mean": 0.5, "std": 0.5}))
+    source, data = segmenter_file(tmp_path / "m.onnx"), pairs_folder(tmp_path / "data", drawn, counts=(2, 2))
+    result = run_json("convert", source, tmp_path / "e.onnx", "--embed-preprocessing", "--data", data, *flags, status=1)
+    assert cause in result["error"] and not (tmp_path / "e.onnx").exists()
+
+
+def test_switches_that_are_given_with_the_data_are_embedded(tmp_path):
+    source, data, target = mlp_file(tmp_path / "m.onnx"), bars_file(tmp_path / "d.npz"), tmp_path / "e.onnx"
+    flags = ("--data", data, "--normalize", "unit", "--invert", "--transpose")
+    run_json("convert", source, target, "--embed-preprocessing", *flags)
+    grey = np.load(data)["x_test"][:4]
+    expected = outputs(source, (1 - grey.transpose(0, 2, 1).reshape(4, 64) / 255).astype(np.float32))
+    np.testing.assert_allclose(outputs(target, grey[..., None].repeat(3, 3)), expected, atol=1e-4)
