@@ -31,6 +31,8 @@ def with_backward_spelled_out(forward: Forward, self: nn.Module, *inputs: Any) -
     with torch_compat.outside_the_trace(leaves):
         values = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         graph = make_fx(flat, decompositions)(*values)
+    for node in graph.graph.nodes:  # It is the default, and onnxscript 0.7's full_like does not take it.
+        node.kwargs = {name: each for name, each in node.kwargs.items() if each is not torch.preserve_format}
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return outputs[0].unflatten(graph.forward(*leaves))

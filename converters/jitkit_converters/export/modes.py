@@ -55,11 +55,13 @@ def _is_defined(node: Node) -> bool:
     return all(set(nodes.conditions(each)) <= known for each, known in reads if isinstance(each, Node))
 
 
-def _fold_dropout(choice: Node) -> None:
-    """`dropout(x, p, True) if training else x` is `dropout(x, p, training)`."""
-    flag, dropped, x = choice.args
-    if isinstance(dropped, Node) and nodes.operator_name(dropped) == "dropout" and dropped.kwargs["input"] is x:
-        choice.target, choice.args, choice.kwargs = dropped.target, (), {**dropped.kwargs, "train": flag}
+def _fold(choice: Node) -> None:
+    """`dropout(x, p, True) if training else x` is `dropout(x, p, training)`, and `contiguous` may run in both modes."""
+    flag, made, x = choice.args
+    if isinstance(made, Node) and next(iter(made.kwargs.values()), None) is x:
+        mode = {"dropout": {"train": flag}, "contiguous": {}}.get(nodes.operator_name(made))
+        if mode is not None:
+            choice.target, choice.args, choice.kwargs = made.target, (), {**made.kwargs, **mode}
 
 
 def _key(node: Node) -> tuple[Any, ...]:
@@ -101,7 +103,7 @@ class _Merger:
                 self._in_one(theirs[c:d], ours[a:b])
         self._graph.output(self._either(evaluating.output_node().args[0], training.output_node().args[0], {}))
         for node in self._choices.values():
-            _fold_dropout(node)
+            _fold(node)
         return self._graph
 
     def _in_both(self, evaluating: Node, training: Node) -> None:
