@@ -3,6 +3,7 @@
 import ast
 import io
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,44 @@ def test_no_private_name_stands_elsewhere(package):
     assert {path: names for path, names in found.items() if names} == {}
 
 
+def test_whatever_is_defined_there_is_named_here():
+    trees = [ast.parse(Path(module.__file__).read_text()) for module in (compat.patches, compat.private)]
+    tops = [node for tree in trees for node in tree.body]
+    assigned = [each for node in tops if isinstance(node, ast.Assign | ast.AnnAssign) for each in ast.walk(node)]
+    names = {each.id for each in assigned if type(each) is ast.Name and type(each.ctx) is ast.Store} - {"aten"}
+    names |= {node.name for node in tops if hasattr(node, "name")}
+    used = set(re.findall(r"compat\.(\w+)", Path(__file__).read_text()))
+    assert {name for name in names if not name.startswith("_")} - used == set()
+
+
+def test_private_operators_are_those_that_torch_calls():
+    seen, x = set(), torch.ones(2, 3, 4)
+
+    class Dispatches(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.add(function)
+            return function(*args, **(kwargs or {}))
+
+    layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True).eval()
+    with Dispatches(), torch.no_grad():
+        layer(x)
+        nn.functional.scaled_dot_product_attention(x[None], x[None], x[None])
+        nn.utils.rnn.pack_padded_sequence(x, [2, 1, 1])
+        x @ x[0].T
+    assert {compat.ENCODER_LAYER, compat.CPU_FLASH_ATTENTION, compat.PACK_PADDED, compat.UNSAFE_VIEW} <= seen
+    assert compat.PACK_PADDED in compat.PACKING
+    assert "running_mean" in [each.name for each in compat.schema_of(compat.BATCH_NORM_NO_TRAINING).arguments]
+    with pytest.raises(RuntimeError, match="said so"):
+        compat.ASSERT_ASYNC(torch.tensor(False), "said so")
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("bias", [None, torch.arange(5.0)])
+def test_onednn_gives_the_linear_layer(bias):
+    x, weight = torch.randn(2, 3, 4), torch.randn(5, 4)
+    torch.testing.assert_close(compat.onednn_linear(x, weight, bias), nn.functional.linear(x, weight, bias))
+
+
 def test_the_operators_that_graphs_are_searched_for_by_name_exist():
     names = {*BOOKKEEPING, "_assert_async", "_convolution", "_local_scalar_dense", "_safe_softmax", "_to_copy"}
     names |= {"_native_batch_norm_legit", "_native_batch_norm_legit_functional", "_unsafe_index", "_unsafe_view"}
@@ -97,6 +136,7 @@ def test_the_tables_are_those_that_a_module_reads():
     compat.own_buffers(child)["mean"] = mean
     child.register_buffer("mask", torch.ones(1), persistent=False)
     assert list(module.state_dict()) == ["a.weight", "a.mean"]
+    assert getattr(getattr(module, compat.MODULES)["a"], compat.PARAMETERS) == {"weight": weight}
     assert compat.non_persistent_buffers(child) == {"mask"}
     assert compat.fetch(module, ("a", "weight")) is weight
     assert compat.fetch(module, ("a", "mean")) is child.__getstate__()[compat.BUFFERS]["mean"] is mean
@@ -107,6 +147,8 @@ def test_each_kind_of_hook_is_seen(kind):
     module = nn.ReLU()
     with getattr(module, f"register_{kind}_hook")(print):
         assert compat.has_hooks(module)
+        assert compat.hook_count(module) == 1
+        assert list(compat.forward_pre_hooks(module).values()) == [print] * (kind == "forward_pre")
     assert not compat.has_hooks(module)
 
 
@@ -235,6 +277,44 @@ def test_a_module_runs_for_real_in_the_middle_of_its_trace():
         export(model, (x,), strict=False)
     assert results[0][0] is call
     assert torch.equal(results[0][1], model(x))
+
+
+def test_another_thread_keeps_the_real_methods_during_a_trace_and_waits_its_turn():
+    other, x, seen = nn.Linear(3, 1), torch.ones(4, 3), []
+
+    def enter():
+        with compat.exclusive():
+            seen.append("entered")
+
+    def function(fake):
+        seen.append(pool.submit(other, x).result())
+        pool.submit(enter)
+        with pytest.raises(TimeoutError):
+            pool.submit(int).result(0.05)
+        return -fake
+
+    with ThreadPoolExecutor(1) as pool, compat.exclusive(tracing=True):
+        graph = torch.fx.symbolic_trace(Function(function)).graph
+    assert torch.equal(seen[0], other(x))
+    assert seen[1:] == ["entered"]
+    assert len(graph.nodes) == 3
+
+
+def test_work_outside_the_trace_leaves_no_node():
+    def function(x):
+        with compat.outside_the_trace([x]):
+            assert compat.is_fake(x.abs())
+        return -x
+
+    assert aten.abs.default not in targets(traced(function))
+
+
+def test_a_module_is_lent_tensors_and_keeps_its_ties():
+    module, lent = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), torch.ones(1, 1)
+    own = module[1].weight = module[0].weight
+    with compat.with_tensors(module, {"0.weight": lent}):
+        assert module[0].weight is module[1].weight is lent
+    assert module[1].weight is own
 
 
 def test_traced_nodes_get_metadata():

@@ -33,8 +33,8 @@ PACK_PADDED = aten._pack_padded_sequence.default
 PACKING = (torch._pack_padded_sequence, aten._pack_padded_sequence, PACK_PADDED)
 UNSAFE_VIEW = aten._unsafe_view.default
 ASSERT_CODE = torch._assert.__code__
-BUFFERS = "_buffers"
-"""The attribute behind `own_buffers`, for generated code and for a module's pickled state."""
+PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+"""The attributes behind `own_buffers` and its kin, for generated code and for a module's pickled state."""
 LIFTED_TENSOR = "lifted_tensor"
 """How torch.export starts the name of a tensor that the code makes from literals. Each trace numbers these anew."""
 VMAP_OPERATOR = "_add_batch_dim"

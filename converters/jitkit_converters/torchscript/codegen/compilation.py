@@ -16,7 +16,7 @@ import torch
 from jitkit_converters.batch import batch_size
 from jitkit_converters.errors import listed, printable
 from jitkit_converters.protocol import Finding
-from jitkit_converters.torch_compat import own_buffers, own_modules, own_parameters
+from jitkit_converters.torch_compat import BUFFERS, MODULES, PARAMETERS
 from jitkit_converters.torchscript.codegen import objects, support
 from jitkit_converters.torchscript.codegen.objects import python_name
 from jitkit_converters.torchscript.codegen.translation import INDENT, Context, FunctionTranslation, is_identifier
@@ -166,8 +166,8 @@ def _described(made: Any, source: Class, program: Program) -> Any:
         raise Fault(f"two members of the class {source.name} have the same name")
     for name, kind in source.attributes.items() if source.kind == "module" else ():
         child = program.classes.get(dotted(kind) or "")
-        table = own_parameters if name in source.parameters else own_buffers if name in source.buffers else None
-        table = own_modules if child and child.kind == "module" else table
+        table = PARAMETERS if name in source.parameters else BUFFERS if name in source.buffers else None
+        table = MODULES if child and child.kind == "module" else table
         if table and not hasattr(made, python_name(name)):
             setattr(made, python_name(name), objects.Member(python_name(name), table))
     for name, value in source.values.items():

@@ -154,12 +154,12 @@ def python_name(stored: str) -> str:
 class Member:
     """Finds a stored submodule or tensor at once, where Python would first fail and then ask `__getattr__`."""
 
-    def __init__(self, name: str, table: Callable[[nn.Module], dict[str, Any]]) -> None:
+    def __init__(self, name: str, table: str) -> None:
         self._name, self._table = name, table
 
     def __get__(self, holder: nn.Module, owner: type | None = None) -> Any:
         try:
-            return self._table(holder)[self._name]
+            return getattr(holder, self._table)[self._name]
         except KeyError:
             raise AttributeError(self._name) from None
 

@@ -54,6 +54,7 @@ PUBLIC = {
 
 
 _WITHOUT_NUMBERS = {f"aten::{name}": getattr(python, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_WITHOUT_NUMBERS["aten::dim"] = torch.Tensor.dim
 """Where no value can be a `Number`, these need no wrapper."""
 
 
