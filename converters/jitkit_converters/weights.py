@@ -32,6 +32,11 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     return _named_tensors(module.state_dict(keep_vars=True))
 
 
+def held_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """All parameters and buffers, a tied one under each of its names."""
+    return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+
+
 def write(tensors: Mapping[str, Tensor], path: Path, metadata: str | None) -> None:
     # safetensors refuses tensors that share memory, so tied weights are stored once under each name.
     seen: set[int] = set()

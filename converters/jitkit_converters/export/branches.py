@@ -15,6 +15,7 @@ from jitkit_converters.export.errors import CaptureError
 from jitkit_converters.export.paths import CodePath, Forward
 from jitkit_converters.export.steps import Route, Step, read_by, routes
 from jitkit_converters.torch_compat import tree_flatten, tree_leaves, tree_map, tree_map_only
+from jitkit_converters.weights import held_tensors
 
 aten = torch.ops.aten
 
@@ -43,9 +44,7 @@ def joined(paths: Sequence[CodePath], training: bool) -> Forward:
     block = _block([(path, None if path.program is None else next(read)) for path in paths], 0, frozenset())
 
     def forward(module: nn.Module, *inputs: Any) -> Any:
-        given: dict[Any, Any] = dict(enumerate(tree_leaves(inputs)))
-        given |= module.named_parameters(remove_duplicate=False)
-        given |= module.named_buffers(remove_duplicate=False)
+        given: dict[Any, Any] = dict(enumerate(tree_leaves(inputs))) | held_tensors(module)
         sources = {step: step.args[0] for step in _free(block)}
         values = {step: each if isinstance(each, Tensor) else given[each] for step, each in sources.items()}
         with fx_traceback.preserve_node_meta():

@@ -3,7 +3,7 @@
 import builtins
 import keyword
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _RESERVED = frozenset(
     {*keyword.kwlist, *dir(builtins), "self", "torch", "nn", "F", "math"}
@@ -14,6 +14,10 @@ _RESERVED = frozenset(
 def is_plain(name: str) -> bool:
     """Whether `name` can follow a dot and still mean itself: Python mangles `__x` and normalises other scripts."""
     return re.fullmatch(r"(?!__)[A-Za-z_]\w*", name, re.ASCII) is not None and not keyword.iskeyword(name)
+
+
+def attribute(owner: str, name: str, quoted: Callable[[str], str] = ascii) -> str:
+    return f"{owner}.{name}" if is_plain(name) else f"getattr({owner}, {quoted(name)})"
 
 
 def identifier(name: str, fallback: str = "x") -> str:

@@ -21,6 +21,7 @@ from jitkit_converters.export.nodes import plain_output
 from jitkit_converters.export.paths import CodePath, Forward, all_paths
 from jitkit_converters.export.recurrent import any_sequence_length
 from jitkit_converters.torch_compat import tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only
+from jitkit_converters.weights import held_tensors
 
 
 @dataclass(frozen=True)
@@ -137,8 +138,7 @@ def input_values(program: ExportedProgram, example: Example) -> list[Any]:
 
 def stored_tensors(module: nn.Module, program: ExportedProgram) -> list[Any]:
     """What the program's graph takes before the caller's inputs, as `module` holds it now."""
-    held = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
-    held = program.constants | held
+    held = program.constants | held_tensors(module)
     return [held[spec.target] for spec in program.graph_signature.input_specs if spec.target is not None]
 
 

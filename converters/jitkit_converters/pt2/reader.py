@@ -8,15 +8,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from jitkit_converters.errors import JitkitError
+from jitkit_converters.errors import JitkitError, UnsupportedError
 from jitkit_converters.protocol import Description, Loaded, TensorSummary
-from jitkit_converters.pt2.archive import Unsafe, read_archive
-from jitkit_converters.pt2.source_file import ProgramSourceFile, load
+from jitkit_converters.pt2.archive import Archive, Place, Unsafe, read_archive
+from jitkit_converters.pt2.repairs import all_nodes
+from jitkit_converters.pt2.runtime import compiled
+from jitkit_converters.pt2.source_file import ProgramSourceFile
+from jitkit_converters.pt2.translation import first_input
+from jitkit_converters.torch_compat import own_modules
 
+_HALVES = (torch.float16, torch.bfloat16)
 # Stored JSON has whatever shape the file gives it, so these all mean "not as torch writes it".
 _MALFORMED = (ArithmeticError, AttributeError, EOFError, LookupError, RuntimeError, StopIteration, SyntaxError)
 _DAMAGED = (*_MALFORMED, TypeError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error)
@@ -24,14 +29,14 @@ _DAMAGED = (*_MALFORMED, TypeError, ValueError, MemoryError, zipfile.BadZipFile,
 
 def read(path: Path) -> Loaded:
     with _explained(path):
-        return load(path, *read_archive(path))
+        return _load(path, *read_archive(path))
 
 
 def describe(path: Path) -> Description:
     with _explained(path):
         archive, _ = read_archive(path)
         source_file, program = ProgramSourceFile(archive, None, None), archive.program
-        targets = _operators(program["graph_module"]["graph"])
+        targets = [node["target"] for node in all_nodes(program["graph_module"]["graph"])]
         return Description(
             f"pytorch {program.get('torch_version', '')}".strip(),
             {"schema": "{major}.{minor}".format_map(program["schema_version"])},
@@ -40,17 +45,58 @@ def describe(path: Path) -> Description:
             tuple(
                 TensorSummary(name, place.shape, str(place.dtype).removeprefix("torch."), trains)
                 for name, place in archive.places.items()
-                for trains in [name in archive.parameters - archive.fixed and place.dtype.is_floating_point]
+                for trains in [_trains(archive, name)]
             ),
             extra_files=tuple(name.removeprefix("extra/") for name in archive.entries if name.startswith("extra/")),
         )
 
 
-def _operators(graph: dict[str, Any]) -> Iterator[str]:
-    for node in graph["nodes"]:
-        yield node["target"]
-        for inner in filter(None, (given["arg"].get("as_graph") for given in node["inputs"])):
-            yield from _operators(inner["graph"])
+def _load(path: Path, archive: Archive, tensors: dict[Place, Tensor]) -> Loaded:
+    precisions = {
+        archive.places[name].dtype for name in archive.parameters if archive.places[name].dtype.is_floating_point
+    }
+    half = precisions.pop() if len(precisions) == 1 and precisions.issubset(_HALVES) else None
+    lead = (first_input(archive.program) or {}).get("sizes")
+    source_file = ProgramSourceFile(archive, lead[0].get("as_int") if lead else None, half)
+    translation = source_file.translation()
+    if translation.missing:
+        raise UnsupportedError(
+            f"{path} uses what jitkit cannot run: {', '.join(translation.missing)}.\n"
+            "Export the model again without it, or run the file with torch.export.load.",
+            translation.missing,
+        )
+    parameters = ", ".join(["self", *translation.inputs])
+    forward = compiled(f"def run({parameters}):\n    return self._program({parameters})\n", {})
+    module = type("ExportedModel", (nn.Module,), {"forward": forward})()
+    vars(module)["_program"] = compiled(translation.code, translation.scope)
+    _attach(module, archive, tensors, half)
+    return source_file.loaded(module.eval(), translation)
+
+
+def _trains(archive: Archive, name: str) -> bool:
+    dtype = archive.places[name].dtype
+    return name in archive.parameters and name not in archive.fixed and (dtype.is_floating_point or dtype.is_complex)
+
+
+def _attach(module: nn.Module, archive: Archive, tensors: dict[Place, Tensor], half: torch.dtype | None) -> None:
+    specs = [next(iter(spec.items())) for spec in archive.program["graph_module"]["signature"]["input_specs"]]
+    held = {fields[f"{kind}_name"]: fields for kind, fields in specs if f"{kind}_name" in fields}
+    made: dict[Place, Tensor] = {}
+    for key, fields in held.items():
+        place = archive.places[key]
+        if place not in made:
+            tensor = tensors[place].float() if place.dtype == half else tensors[place]
+            made[place] = nn.Parameter(tensor, _trains(archive, key)) if "parameter_name" in fields else tensor
+        *above, name = key.split(".")
+        owner = module
+        for part in above:
+            if part not in own_modules(owner):
+                owner.add_module(part, nn.Module())
+            owner = owner.get_submodule(part)
+        if isinstance(parameter := made[place], nn.Parameter):
+            owner.register_parameter(name, parameter)
+        else:
+            owner.register_buffer(name, made[place], persistent=bool(fields.get("persistent")))
 
 
 @contextmanager

@@ -47,32 +47,50 @@ def mode_flag(node: Json) -> str | None:
     return _FLAGS.get(name)
 
 
-def in_eval_mode(program: Json) -> Json | None:
-    """The program with its mode turned off, or None if it was exported so."""
-    if not any(_switched_on(program)):
-        return None
+def is_on(node: Json) -> bool:
+    """Whether the node had training mode at export."""
+    mode = _mode(node)
+    return bool(mode.get("as_bool") or mode.get("as_float"))
+
+
+def is_in_training(graph: Json) -> bool:
+    """A layer that is on shows it. A bare call of dropout that is on beside layers that are off is its author's."""
+    nodes = list(all_nodes(graph))
+    on = list(filter(is_on, nodes))
+    some_off = any(_mode(node).get("as_bool") is False or "no_training" in node["target"] for node in nodes)
+    return any(map(_is_layer, on)) or (bool(on) and not some_off)
+
+
+def _is_layer(node: Json) -> bool:
+    innermost = node["metadata"].get("nn_module_stack", "").rpartition(",")[2]
+    return "norm" in node["target"] or innermost.startswith("torch.nn.")
+
+
+def in_eval_mode(program: Json) -> Json:
     program = copy.deepcopy(program)
-    for argument in list(_switched_on(program)):
-        argument.update({"as_bool": False} if "as_bool" in argument else {"as_float": 0.0})
+    for mode in map(_mode, filter(is_on, all_nodes(program["graph_module"]["graph"]))):
+        mode.update({"as_bool": False} if "as_bool" in mode else {"as_float": 0.0})
     return program
 
 
-def _switched_on(program: Json) -> Iterator[Json]:
-    for node in all_nodes(program["graph_module"]["graph"]):
-        argument = arguments(node).get(mode_flag(node) or "dropout_p", {})
-        if argument.get("as_bool") or argument.get("as_float"):
-            yield argument
+def _mode(node: Json) -> Json:
+    return arguments(node).get(mode_flag(node) or "dropout_p", {})
+
+
+def nodes_after(program: Json, head: Collection[str]) -> Iterator[Json]:
+    """The nodes that are computed from the parameters named in `head`."""
+    specs = [spec["parameter"] for spec in program["graph_module"]["signature"]["input_specs"] if "parameter" in spec]
+    after = {spec["arg"]["name"] for spec in specs if spec["parameter_name"] in head}
+    for node in program["graph_module"]["graph"]["nodes"]:
+        if not after.isdisjoint(value_names(node["inputs"])):
+            after.update(value_names(node["outputs"]))
+            yield node
 
 
 def with_other_width(program: Json, head: Collection[str], old: int, new: int) -> Json:
     """The program with `new` for `old` in the shapes that are computed from the tensors named in `head`."""
     program = copy.deepcopy(program)
-    specs = [spec["parameter"] for spec in program["graph_module"]["signature"]["input_specs"] if "parameter" in spec]
-    after = {spec["arg"]["name"] for spec in specs if spec["parameter_name"] in head}
-    for node in program["graph_module"]["graph"]["nodes"]:
-        if after.isdisjoint(value_names(node["inputs"])):
-            continue
-        after.update(value_names(node["outputs"]))
+    for node in nodes_after(program, head):
         shape = arguments(node).get(SHAPED.get(operator_name(node), ""), {})
         sizes = shape.get("as_ints") or [size.get("as_int") for size in shape.get("as_sym_ints", ())]
         if old in sizes[1:]:

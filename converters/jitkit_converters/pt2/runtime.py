@@ -1,5 +1,7 @@
-"""What translated code calls, apart from operators."""
+"""Compiling translated code, and what it calls apart from operators."""
 
+import linecache
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +10,14 @@ from torch import Tensor, nn
 from jitkit_converters.batch import batch_size
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.torch_compat import tree_leaves, tree_map_only
+
+
+def compiled(code: str, scope: dict[str, Any]) -> Callable[..., Any]:
+    name = f"<exported program {hash(code):x}>"
+    linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
+    exec(compile(code, name, "exec"), scope)
+    function: Callable[..., Any] = scope["run"]
+    return function
 
 
 def require(given: Any, exported: Any, name: str) -> None:

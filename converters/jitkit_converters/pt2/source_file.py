@@ -1,10 +1,9 @@
-"""The module for an exported program, and the way back into its file."""
+"""Writing a module back into the exported program that it came from."""
 
 import json
-import linecache
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.export.pt2_archive import PT2ArchiveWriter
 
-from jitkit_converters.errors import JitkitError, UnsupportedError
+from jitkit_converters.errors import JitkitError
 from jitkit_converters.protocol import Axis, Finding, Loaded, Signature, ValueSpec, text_or_bytes
 from jitkit_converters.pt2 import repairs
 from jitkit_converters.pt2.archive import DTYPES, METADATA, Archive, Place, entries_of
 from jitkit_converters.pt2.repairs import Json
-from jitkit_converters.pt2.translation import Leaf, Translation, first_input, translate
-from jitkit_converters.torch_compat import own_modules
+from jitkit_converters.pt2.runtime import compiled
+from jitkit_converters.pt2.translation import Leaf, Translation, translate
+from jitkit_converters.weights import held_tensors
 
-_HALVES = (torch.float16, torch.bfloat16)
 _WRITTEN_BY_TORCH = ("archive_format", "archive_version", "byteorder", ".data/version", ".data/serialization_id")
 _KINDS: dict[str, Any] = {"as_int": "int", "as_sym_int": "int", "as_float": "float", "as_sym_float": "float"}
 _KINDS |= {"as_bool": "bool", "as_sym_bool": "bool"}
@@ -30,58 +29,11 @@ _IN_TRAINING = Finding(
     "The program was exported in training mode. Dropout and BatchNorm now follow train() and eval(), and are "
     "saved in eval mode.",
 )
-
-
-def load(path: Path, archive: Archive, tensors: dict[Place, Tensor]) -> Loaded:
-    precisions = {
-        archive.places[name].dtype for name in archive.parameters if archive.places[name].dtype.is_floating_point
-    }
-    half = precisions.pop() if len(precisions) == 1 and precisions.issubset(_HALVES) else None
-    lead = (first_input(archive.program) or {}).get("sizes")
-    source_file = ProgramSourceFile(archive, lead[0].get("as_int") if lead else None, half)
-    translation = source_file.translation()
-    if translation.missing:
-        raise UnsupportedError(
-            f"{path} uses what jitkit cannot run: {', '.join(translation.missing)}.\n"
-            "Export the model again without it, or run the file with torch.export.load.",
-            translation.missing,
-        )
-    parameters = ", ".join(["self", *translation.inputs])
-    forward = _compiled(f"def run({parameters}):\n    return self._program({parameters})\n", {})
-    module = type("ExportedModel", (nn.Module,), {"forward": forward})()
-    vars(module)["_program"] = _compiled(translation.code, translation.scope)
-    _attach(module, archive, tensors, half)
-    return source_file.loaded(module.eval(), translation)
-
-
-def _compiled(code: str, scope: dict[str, Any]) -> Callable[..., Any]:
-    name = f"<exported program {hash(code):x}>"
-    linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
-    exec(compile(code, name, "exec"), scope)
-    function: Callable[..., Any] = scope["run"]
-    return function
-
-
-def _attach(module: nn.Module, archive: Archive, tensors: dict[Place, Tensor], half: torch.dtype | None) -> None:
-    specs = [next(iter(spec.items())) for spec in archive.program["graph_module"]["signature"]["input_specs"]]
-    held = {fields[f"{kind}_name"]: fields for kind, fields in specs if f"{kind}_name" in fields}
-    made: dict[Place, Tensor] = {}
-    for key, fields in held.items():
-        place = archive.places[key]
-        if place not in made:
-            tensor = tensors[place].float() if place.dtype == half else tensors[place]
-            trains = (tensor.is_floating_point() or tensor.is_complex()) and key not in archive.fixed
-            made[place] = nn.Parameter(tensor, trains) if "parameter_name" in fields else tensor
-        *above, name = key.split(".")
-        owner = module
-        for part in above:
-            if part not in own_modules(owner):
-                owner.add_module(part, nn.Module())
-            owner = owner.get_submodule(part)
-        if isinstance(parameter := made[place], nn.Parameter):
-            owner.register_parameter(name, parameter)
-        else:
-            owner.register_buffer(name, made[place], persistent=bool(fields.get("persistent")))
+_LEFT_ON = Finding(
+    "dropout_left_on",
+    "A dropout is on although other layers were exported in eval mode. That is its author's choice, as for sampling, "
+    "so it stays on and the outputs are random.",
+)
 
 
 @dataclass(frozen=True)
@@ -111,7 +63,7 @@ class ProgramSourceFile:
             module,
             Signature(inputs, outputs),
             self,
-            findings=(_IN_TRAINING,) if repairs.in_eval_mode(self.archive.program) else (),
+            findings=_mode_findings(graph),
             metadata=metadata.decode(errors="replace") if isinstance(metadata, bytes) else None,
             example_inputs=(*samples[0], *samples[1].values()) if samples else None,
             fixed_batch=self.stored_batch,
@@ -137,13 +89,11 @@ class ProgramSourceFile:
         archive = replace(self.archive, program=repairs.with_other_width(self.archive.program, tensors, old, new))
         source_file = replace(self, archive=archive, resized=(*self.resized, (old, new)))
         translation = source_file.translation()
-        vars(module)["_program"] = _compiled(translation.code, translation.scope)
+        vars(module)["_program"] = compiled(translation.code, translation.scope)
         return source_file.loaded(module, translation)
 
     def write(self, module: nn.Module, path: Path, metadata: str | None) -> list[Finding]:
-        tensors = dict(
-            [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-        )
+        tensors = held_tensors(module)
         if self.resized:
             return self._export_again(module, path, metadata)
         unfit = [
@@ -155,13 +105,14 @@ class ProgramSourceFile:
                 f"The model no longer fits the program that it came from: {', '.join(unfit[:5])} changed. "
                 "Write a new one: jitkit.save(model, path, rebuild=True)."
             )
-        evaluating = repairs.in_eval_mode(self.archive.program)
+        in_training = repairs.is_in_training(self.archive.program["graph_module"]["graph"])
         entries = self.archive.entries | ({} if metadata is None else {METADATA: metadata.encode()})
-        entries |= {self.archive.program_entry: json.dumps(evaluating).encode()} if evaluating else {}
+        if in_training:
+            entries[self.archive.program_entry] = json.dumps(repairs.in_eval_mode(self.archive.program)).encode()
         with path.open("wb") as file, PT2ArchiveWriter(file) as writer:
             for name, data in self._filled(entries, tensors):
                 writer.write_bytes(name, data)
-        return [_IN_TRAINING] if evaluating else []
+        return [_IN_TRAINING] if in_training else []
 
     def _filled(self, entries: dict[str, bytes | int], tensors: dict[str, Tensor]) -> Iterator[tuple[str, bytes]]:
         by_entry: dict[str, list[tuple[Place, Tensor]]] = {}
@@ -198,6 +149,12 @@ class ProgramSourceFile:
         except CaptureError as error:
             raise JitkitError(f"{path.name} cannot be written with its new head: {error}") from error
         return [Finding("rebuilt", "The program was exported again, because its last layer has another size.")]
+
+
+def _mode_findings(graph: Json) -> tuple[Finding, ...]:
+    if not any(map(repairs.is_on, repairs.all_nodes(graph))):
+        return ()
+    return (_IN_TRAINING if repairs.is_in_training(graph) else _LEFT_ON,)
 
 
 def _spec(name: str, tree: Any, graph: Json, axes: dict[str, str]) -> ValueSpec:

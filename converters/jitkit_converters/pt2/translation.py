@@ -7,12 +7,14 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from itertools import takewhile
 from typing import Any
 
 import torch
 
-from jitkit_converters.export.names import identifier, identifiers, is_plain
+from jitkit_converters.export.names import attribute, identifier, identifiers
+from jitkit_converters.export.nodes import BOOKKEEPING
 from jitkit_converters.pt2 import repairs, runtime
 from jitkit_converters.pt2.archive import DTYPES
 from jitkit_converters.pt2.repairs import Json
@@ -20,7 +22,6 @@ from jitkit_converters.torch_compat import OpOverload, schema_of
 
 _NAMESPACES = ("aten", "prims", "torchvision", "quantized_decomposed")
 _FORBIDDEN = re.compile(r"from_file|save|_print|set_.*|_?resize_.*|_cu(fft|dnn)_.*cache.*|.*_storage.*|_new_zeros_.*")
-_CHECKS = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size", "_assert_scalar")
 _ON_SIZES: dict[str, Any] = {
     **{f"_operator.{name}": getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "truediv", "mod")},
     **{f"_operator.{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_")},
@@ -76,6 +77,7 @@ class _Translator:
         self._missing: dict[str, None] = {}
         self._counters: set[str] = set()
         self._states: set[str] = set()
+        self._in_training = False
         self._depth = 1
 
     def translate(self, module: Json) -> Translation:
@@ -91,6 +93,7 @@ class _Translator:
         self._states = {
             name for node in repairs.all_nodes(graph) for name in repairs.value_names(repairs.arguments(node).get("hx"))
         }
+        self._in_training = repairs.is_in_training(graph)
         self._nodes(graph)
         results = [Leaf(spec["user_output"]["arg"]) for spec in specs["output_specs"] if "user_output" in spec]
         for spec in specs["output_specs"]:
@@ -167,7 +170,7 @@ class _Translator:
         for node in graph["nodes"]:
             if node["target"].startswith("torch.ops.higher_order."):
                 self._higher_order(node)
-            elif repairs.operator_name(node) not in _CHECKS:
+            elif repairs.operator_name(node) not in BOOKKEEPING:
                 self._assign(node["outputs"], self._call(node))
 
     def _assign(self, outputs: list[Json], expression: str) -> None:
@@ -211,12 +214,13 @@ class _Translator:
 
     def _repair(self, node: Json, given: dict[str, str]) -> None:
         name, stored = repairs.operator_name(node), repairs.arguments(node)
-        if flag := repairs.mode_flag(node):
-            given[flag] = "self.training"
-        elif "train" in given:
-            given["train"] = "torch.is_grad_enabled()"  # cuDNN keeps what a backward pass needs only if told so.
-        if "dropout_p" in given:
-            given["dropout_p"] += " if self.training else 0.0"
+        if self._in_training or not repairs.is_on(node):
+            if flag := repairs.mode_flag(node):
+                given[flag] = "self.training"
+            elif "train" in given:
+                given["train"] = "torch.is_grad_enabled()"  # cuDNN keeps what a backward pass needs only if told so.
+            if "dropout_p" in given:
+                given["dropout_p"] += " if self.training else 0.0"
         is_state = name == "zeros" and not self._states.isdisjoint(repairs.value_names(node["outputs"]))
         key, axis = ("size", 1) if is_state else (repairs.SHAPED.get(name, ""), 0)
         sizes = [str(int(size)) for size in stored.get(key, {}).get("as_ints", ())]
@@ -341,10 +345,7 @@ def _argument_of(spec: Json) -> Json:
 
 
 def _path(key: str) -> str:
-    text = "self"
-    for name in key.split("."):
-        text = f"{text}.{name}" if is_plain(name) else f"getattr({text}, {name!a})"
-    return text
+    return reduce(attribute, key.split("."), "self")
 
 
 def _unflatten(spec: Json, leaves: Iterator[Leaf]) -> Any:

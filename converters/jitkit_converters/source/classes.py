@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from jitkit_converters.export.names import identifier, is_plain, unused
+from jitkit_converters.export.names import attribute, identifier, is_plain, unused
 from jitkit_converters.source.idioms import shortest
 from jitkit_converters.source.layers import call_layer
 from jitkit_converters.source.methods import method_lines
@@ -130,8 +130,8 @@ class _Classes:
             if container in (*_LISTS, "nn.ModuleDict"):
                 text += f"[{int(part.name) if container in _LISTS else literal(part.name)}]"
             else:
-                text = _attribute(text, part.name)
-        return text if tensor is None else _attribute(text, tensor)
+                text = attribute(text, part.name, literal)
+        return text if tensor is None else attribute(text, tensor, literal)
 
     def _write(self, kind: str, group: dict[Part, list[Member]], methods: tuple[str, ...]) -> None:
         plain = identifier(kind, "Block")
@@ -173,10 +173,6 @@ class _Classes:
 
 
 _NO_NAMES = ("Module", "Sequential", "Block", "GraphModule", "OnnxModule", "ExportedModel", "Twin")
-
-
-def _attribute(owner: str, name: str) -> str:
-    return f"{owner}.{name}" if is_plain(name) else f"getattr({owner}, {literal(name)})"
 
 
 def _tensor_member(held: Held) -> Member:

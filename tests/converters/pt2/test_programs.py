@@ -76,6 +76,24 @@ def test_a_program_exported_in_training_follows_the_mode_and_is_saved_in_eval(tm
     assert_same(torch.export.load(tmp_path / "saved.pt2").module()(x), model(x))
 
 
+def test_a_dropout_that_is_on_beside_layers_in_eval_mode_stays_on(tmp_path):
+    module = Function(lambda self, x: nn.functional.dropout(self.body(x), 0.5, True), body=network()).eval()
+    model, x = jitkit.load(export(module, tmp_path / "model.pt2", images(6))), images(6)
+    assert [finding.code for finding in model.findings if "batch" not in finding.code] == ["dropout_left_on"]
+    outputs = []
+    for each in (module, model, torch.export.load(model.save(tmp_path / "saved.pt2").path).module()):
+        torch.manual_seed(0)
+        outputs.append(each(x))
+    assert_same(outputs[1:], outputs[:1] * 2)
+
+
+def test_a_fixed_batch_norm_does_not_hide_training_mode(tmp_path):
+    module = network().train()
+    module.norm.eval()
+    model, x = jitkit.load(export(module, tmp_path / "model.pt2", images(6))), images(6)
+    assert_same(model(x), module.eval()(x))
+
+
 def test_saving_changes_only_the_weights(tmp_path, exported):
     model, x = jitkit.load(exported), images(1)
     nn.init.normal_(model.fc.weight)

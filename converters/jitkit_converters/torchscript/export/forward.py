@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.fx import Graph, Node, map_arg
 
 from jitkit_converters.export import nodes
 from jitkit_converters.export.errors import CaptureError
+from jitkit_converters.export.names import attribute
 from jitkit_converters.torch_compat import OpOverload, op_name, schema_of
 from jitkit_converters.torchscript.export import syntax
 from jitkit_converters.torchscript.export.substitutes import SUBSTITUTES, OperatorCall
@@ -55,7 +56,7 @@ class _Forward:
             parameters.append(f"{node.target}: {syntax.type_of(nodes.value(node))}")
         for node in self._graph.find_nodes(op="get_attr"):
             path = (nodes.TRAINING,) if nodes.is_training_flag(node) else self._paths[str(node.target)]
-            self._names[node] = reduce(syntax.attribute, path, "self")
+            self._names[node] = reduce(partial(attribute, quoted=syntax.quoted), path, "self")
         for node in self._graph.nodes:
             if node.op == "call_function":
                 self._statement(node)

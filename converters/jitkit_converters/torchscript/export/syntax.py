@@ -21,10 +21,6 @@ def quoted(text: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-def attribute(owner: str, name: str) -> str:
-    return f"{owner}.{name}" if is_plain(name) else f"getattr({owner}, {quoted(name)})"
-
-
 def declaration(name: str, kind: str) -> str:
     return f"{name} : {kind}" if is_plain(name) else f"__annotations__[{quoted(name)}] = {kind}"
 
