@@ -138,6 +138,16 @@ class Program:
         for source in self.distinct_classes:
             yield from ((source, method) for method in source.methods.values())
 
+    def class_at(self, source: Class | None, function: Function, node: ast.expr) -> Class | None:
+        """The class of `self.a.b`, in a method of `source`."""
+        names: list[str] = []
+        while (access := attribute_of(node := function.resolve(node))) and len(names) < limits.NESTING:
+            node = access[0]
+            names.append(access[1])
+        for name in reversed(names):
+            source = source and self.classes.get(dotted(source.attributes.get(name)) or "")
+        return source if [dotted(node)] == function.arguments[:1] else None
+
     def parse(self, file: str, data: bytes) -> list[ast.stmt]:
         """The definitions in one entry."""
         try:

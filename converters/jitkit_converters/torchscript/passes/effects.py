@@ -6,7 +6,8 @@ from typing import Literal
 from jitkit_converters.torchscript.file.syntax import Class, Function, Program, attribute_of, dotted, operator_of
 
 _CONSTRUCTORS = ("__init__", "__setstate__", "__getstate__", "__enter__", "__exit__")
-_CONTAINER_WRITES = {f"aten::{name}" for name in ("append", "extend", "insert", "pop", "clear", "_set_item", "update")}
+_WRITING_METHODS = "append extend insert pop popitem remove reverse clear update setdefault _set_item Delete"
+_CONTAINER_WRITES = {f"aten::{name}" for name in _WRITING_METHODS.split()}
 _STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
 _VIEWS = {"slice", "select", "view", "narrow", "reshape", "squeeze", "unsqueeze", "t", "transpose", "permute", "detach"}
 _VIEWS |= {"data", "flatten", "to", "contiguous", "view_as", "unbind", "chunk", "split", "diagonal"}

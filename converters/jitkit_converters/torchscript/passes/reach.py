@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from jitkit_converters.torchscript.file.syntax import Class, Function, Program, attribute_of, dotted, operator_of
+from jitkit_converters.torchscript.file.syntax import Class, Function, Program, dotted, operator_of
 
 
 def unavoidable_operators(program: Program, root: Class) -> set[str]:
@@ -41,20 +41,6 @@ def _targets(
         return [(None, free)]
     if not isinstance(call.func, ast.Attribute):
         return []
-    holder = _class_of(program, source, function, call.func.value)
+    holder = program.class_at(source, function, call.func.value)
     classes = [holder] if holder and holder.kind != "interface" else program.distinct_classes
     return [(each, each.methods[call.func.attr]) for each in classes if call.func.attr in each.methods]
-
-
-def _class_of(program: Program, source: Class | None, function: Function, node: ast.expr) -> Class | None:
-    names = []
-    for _ in function.nodes:
-        if not (access := attribute_of(node := function.resolve(node))):
-            break
-        node = access[0]
-        names.append(access[1])
-    if not (isinstance(node, ast.Name) and [node.id] == function.arguments[:1]):
-        return None
-    for name in reversed(names):
-        source = source and program.classes.get(dotted(source.attributes.get(name)) or "")
-    return source

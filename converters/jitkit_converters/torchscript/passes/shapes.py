@@ -224,19 +224,12 @@ class _OutputSearch:
             return []
         callee = method.resolve(node.func)
         if operator is None and not (dotted(callee) or "").startswith("__torch__.") and type(callee) is ast.Attribute:
-            target = self._class_of(source, method, callee.value)
+            target = self.program.class_at(source, method, callee.value)
             if target is None or not self.passes_through(target, callee.attr):
                 return []
         elif operator is None and any(map(attribute_of, map(method.resolve, node.args[1:2]))):
             return []  # A function that is given a weight, as `F.linear` is.
         return node.args[:1]
-
-    def _class_of(self, source: Class, method: Function, node: ast.expr) -> Class | None:
-        access = attribute_of(method.resolve(node))
-        if access is None:
-            return source if dotted(node) == method.arguments[0] else None
-        holder = self._class_of(source, method, access[0])
-        return self.program.classes.get(dotted(holder.attributes.get(access[1])) or "") if holder else None
 
     def _note(self, source: Class, method: Function, shape: ast.expr) -> None:
         for size in shape.elts[1:] if type(shape) is ast.List else ():
