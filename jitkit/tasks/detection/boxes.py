@@ -11,7 +11,7 @@ SCORE, CLASS = 5, 4
 """The columns of a detection that follow its box."""
 LEAST_SCORE, CONFIDENT = 0.001, 0.25
 _EPSILON = 1e-7
-_NMS_OVERLAP = 0.6
+_NMS_OVERLAP = 0.5
 _MOST_RANKED, _MOST_FAINT, _MOST_KEPT = 3000, 100, 1000
 
 

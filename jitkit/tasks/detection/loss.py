@@ -11,7 +11,8 @@ from jitkit.data.boxes import CROWD, LABEL
 from jitkit.tasks.detection.boxes import centres, complete_iou, iou
 
 POSITIVES = 10
-_OVERLAP_POWER = 6
+_SCORE_POWER, _OVERLAP_POWER = 1 / 6, 2
+"""The paper's 1 and 6 leave little to all but the best positive, and a short run then learns rare classes too late."""
 _BOX_WEIGHT = 2.0
 _TINY = 1e-12
 _OUTSIDE = 1000.0
@@ -45,7 +46,7 @@ def _assigned(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each true box: its best candidates, their alignment (1 for the best, 0 for no positive), and the best IoU."""
     overlap = iou(truth[:, None, :4], boxes[None])
-    logs = (scores + _TINY).log() + _OVERLAP_POWER * (overlap + _TINY).log()
+    logs = _SCORE_POWER * (scores + _TINY).log() + _OVERLAP_POWER * (overlap + _TINY).log()
     # A box too small to hold a centre takes the nearest candidate.
     distance = torch.cdist(centres(truth), centres(boxes), p=1)
     logs, chosen = logs.where(inside, -_OUTSIDE - distance).nan_to_num(-2 * _OUTSIDE).topk(min(positives, len(boxes)))

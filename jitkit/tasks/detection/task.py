@@ -38,10 +38,12 @@ from jitkit.tasks.detection.head import last_layers, replace_classes
 from jitkit.tasks.detection.loss import summed_loss
 from jitkit.tasks.detection.metrics import Details, Outcome, average_precisions, summary
 from jitkit.tasks.detection.pictures import box_sections, with_boxes
-from jitkit.tasks.protocol import Batch, Context, Drawing, Drawn, Hints, Illustrate, MetricAccumulator
+from jitkit.tasks.protocol import Batch, Context, Drawing, Drawn, Hints, Illustrate, MetricAccumulator, Task
 from jitkit_converters.errors import JitkitError, listed
 
 _TRIED_IMAGES = 8
+_FEW_IMAGES = 256
+"""Of so few, batches of 4 make too few steps."""
 _LEAST_VISIBLE = 0.25
 """A box of which augmentation leaves less is no target."""
 
@@ -104,9 +106,9 @@ class Detection(Drawing):
     """A name for each of the model's class columns."""
     is_named: bool = True
     min_score: float | None = None
+    hints: Hints = Task.hints
 
     legend = (Metric("map", "mean AP", ".4f"), Metric("map50", "mean AP50", ".4f"))
-    hints = Hints(batch_size=4, rates=(3e-3, 1e-4), augment=("flip",))
 
     @classmethod
     def claims(cls, context: Context) -> bool:
@@ -136,7 +138,7 @@ class Detection(Drawing):
         if known is None and splits and not context.new_head:
             known = names.assumed_classes(model, detector, splits, context.progress)
         is_named = known not in (None, names.numbered_classes(detector))
-        return cls(detector, known or names.numbered_classes(detector), is_named, options.min_score)
+        return cls(detector, known or names.numbered_classes(detector), is_named, options.min_score, _hints(model))
 
     def config(self) -> dict[str, Any]:
         classes = self.classes if self.is_named else None
@@ -232,6 +234,11 @@ class Detection(Drawing):
             image, [(each.box, each.label, f"{each.name} {each.score:.2f}") for each in prediction.confident]
         )
 
+    def for_training(self, train: Source, smoothing: float, weights: str | Sequence[float] | None) -> Self:
+        super().for_training(train, smoothing, weights)
+        is_small = isinstance(train, Split) and len(train) < _FEW_IMAGES
+        return replace(self, hints=replace(self.hints, batch_size=2)) if is_small else self
+
     def head(self, model: nn.Module, probe: Inputs) -> set[str]:
         return last_layers(model, self.detector, probe[0][:1])
 
@@ -312,6 +319,12 @@ class Outcomes(MetricAccumulator):
         details, classes = summary(self.records, self.task.classes)
         more = {"metrics": details.metrics(), "legend": self.task.legend, "classes": classes, "details": details}
         return replace(super().result(), **more)  # type: ignore[arg-type]
+
+
+def _hints(model: nn.Module) -> Hints:
+    """A step moves a body of depthwise convolutions much further than one of full ones."""
+    depthwise = sum(p.dim() == 4 and p.shape[1] == 1 and p.shape[2] > 1 for p in model.parameters()) > 1
+    return Hints(batch_size=4, rates=(1e-2, 4e-5 if depthwise else 1e-4), augment=("flip",))
 
 
 def _has_boxes(source: Source) -> bool:
