@@ -14,6 +14,7 @@ import jitkit
 from jitkit.tasks.kinds import TASKS
 from jitkit.training.recipe import Recipe
 from tests.support import command_page
+from tests.support.drawn_shapes import shapes_folder
 from tests.support.samples import DIGITS, bars, onnx_file, run
 from tests.support.shapes import drawn, enlarger_file, pairs_folder, segmenter_file
 from tests.support.text_samples import write_text_files
@@ -44,6 +45,8 @@ def write_the_readers_files(folder):
         (pets := folder / "photos" / ("cat", "dog")[i % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image[0].numpy()).save(pets / f"{i}.png")
     segmenter_file(folder / "segmenter.onnx", 2)
+    shutil.copy(ROOT / "fixtures" / "detectors" / "yolov8.onnx", folder / "detector.onnx")
+    shapes_folder(folder / "shapes", train=6, test=2)
     enlarger_file(folder / "enlarger.onnx")
     pairs_folder(folder / "streets", drawn, counts=(6, 2))
     pairs_folder(
