@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jitkit.data.folders import PathParts, Tree
 from jitkit.data.labels import plain_spelling
-from jitkit.data.naming import SPLITS, parse_name, words_of
+from jitkit.data.naming import SPLITS, split_of, words_of
 from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
@@ -153,11 +153,6 @@ class ClassFolders:
             f"The folders {listed(names)} in {self.root.joinpath(*top)} do not look like classes, but like {what}. "
             "Pass one of them, or a table of labels with --labels FILE. If they are classes, pass --labels-as names."
         )
-
-
-def split_of(folder: str) -> str | None:
-    """Also of test1 and train2017."""
-    return parse_name(re.sub(r"\d+", " ", folder)).split or parse_name(folder).split
 
 
 def _is_split(folder: str) -> bool:

@@ -13,7 +13,7 @@ import torch
 
 from jitkit.data import folders
 from jitkit.data.masks import MASK, read_masks
-from jitkit.data.naming import SPLITS, words_of
+from jitkit.data.naming import SPLITS, split_of, words_of
 from jitkit.data.pictures import DamagedFilesError, read_image_files, read_sound_files
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import IMAGE, Column, Images, Split
@@ -80,11 +80,9 @@ def _by_role(root: Path, tree: folders.Tree) -> tuple[dict[tuple[str, str], _Fil
     """The image files by split and role, and those that have no role."""
     found, others = defaultdict[tuple[str, str], _Files](lambda: defaultdict(list)), list[str]()
     for steps, names in tree.items():
-        split, role, rest = "train", None, []
+        split, role, rest = split_of(*steps) or "train", None, []
         for step in steps:
-            words = words_of(step)
-            meant = [word for word in words if word not in SPLITS]
-            split = next((SPLITS[word] for word in words if word in SPLITS), split)
+            meant = [word for word in words_of(step) if word not in SPLITS]
             if len(meant) == 1 and meant[0] in _ROLES:
                 role = _ROLES[meant[0]]
             elif meant:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jitkit.data.images import ArrayImages, square_side
 from jitkit.data.labels import RawSplit, number_in
-from jitkit.data.naming import names_a_label, parse_name, words_of
+from jitkit.data.naming import names_a_label, parse_name, pattern_of, words_of
 from jitkit.data.settings import DataSettings
 from jitkit.data.streams import translate_io_errors
 from jitkit.data.tables.csv import CsvTable, is_packed
@@ -48,9 +48,11 @@ class ImageTable:
         self.labels = text[:, : len(labels)] if labels else None
         self.classes = tuple(self.names[column] for column in labels) if table.has_header and labels[1:] else None
         self.splits = np.array(list(map(self.split_of, text[:, -1], self.lines))) if splits else None
+        self.label_is_last = labels == self.filled[-1:]
         one_too_many = len(pixels) > 1 and not self.is_image(len(pixels))
         if undecided and not other and one_too_many and (needs_labels or self.is_image(len(pixels) - 1)):
             end = _label_end(self.pixels, path)
+            self.label_is_last = bool(end)
             self.labels, self.pixels = self.pixels[:, end], self.pixels[:, :-1] if end else self.pixels[:, 1:]
 
     def images(self, rows: np.ndarray | slice = slice(None)) -> ArrayImages:
@@ -145,7 +147,7 @@ class ImageTable:
         """The columns of pixels in the image's order, and the others."""
         text = set(self.table.text_columns)
         numeric = [column for column in columns if column not in text]
-        patterns = {column: re.sub(r"\d+", "0", self.names[column]).casefold() for column in numeric}
+        patterns = {column: pattern_of(self.names[column]) for column in numeric}
         [(usual, count)] = Counter(patterns.values()).most_common(1) or [("", 0)]
         packed = [column for column in numeric if is_packed(self.table.sample[column][0])]
         if len(packed) == 1:

@@ -71,9 +71,8 @@ class ArrayImages(Images):
         batch = torch.from_numpy(np.ascontiguousarray(chosen, None if chosen.dtype == np.uint8 else np.float32))
         is_row = self.shape[:2] == (1, 1) and self.shape[2] > 1
         batch = self._rows_as(batch, shape) if is_row else fitted(batch, shape, self.locate(0))
-        return (
-            self.pixel_max - batch if self.settings.invert else batch
-        )  # Last, so that an alpha channel is not inverted.
+        # Last, so that an alpha channel is not inverted.
+        return self.pixel_max - batch if self.settings.invert else batch
 
     def _rows_as(self, rows: Tensor, shape: ImageShape) -> Tensor:
         # Rows of unknown height and width can be folded, but resizing them would mix unrelated pixels.

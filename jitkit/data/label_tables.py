@@ -12,11 +12,15 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
-from jitkit.data.class_folders import split_of
+import pyarrow as pa
+
 from jitkit.data.folders import has_image_suffix
 from jitkit.data.labels import number_in, text_of
-from jitkit.data.naming import SPLITS, names_a_label, parse_name, words_of
+from jitkit.data.named_columns import asked_columns
+from jitkit.data.naming import SPLITS, names_a_label, parse_name, split_of, words_of
 from jitkit.data.settings import DataSettings
+from jitkit.data.tables.frames import distinct_names
+from jitkit.data.tables.numbers import MARKS, NumberReader, decimal_marks, is_number
 from jitkit.data.tables.records import DELIMITERS, cells_of, records_of
 from jitkit.data.tables.typed import csv_lines
 from jitkit_converters.errors import JitkitError, listed
@@ -49,9 +53,10 @@ class FileIndex:
     def __init__(self, root: Path, paths: Sequence[str]) -> None:
         self.root, self._by_name = root, defaultdict[str, list[str]](list)
         for path in paths:
-            name = _steps(path)[-1]
+            folder, name = ["", *_steps(path)][-2:]
             for key in {name, _stem(name), _stem(name).lstrip("0") or "0"}:
                 self._by_name[key].append(path)
+                self._by_name[f"{folder}/{key}"].append(path)  # A thousand folders may each have a 0.jpg.
 
     def knows(self, cell: str) -> bool:
         return bool(self._named(cell))
@@ -74,15 +79,17 @@ class FileIndex:
         if len(found) < 2:
             return found
         fits = list(map(fit, found))
-        return [path for path, each in zip(found, fits, strict=True) if each == max(fits)]
+        best = max(fits)
+        return [path for path, each in zip(found, fits, strict=True) if each == best]
 
     def split(self, path: str) -> str | None:
         folders = os.path.relpath(path, self.root).split(os.sep)[:-1]
         return next(filter(None, map(split_of, folders)), None)
 
     def _named(self, cell: str) -> list[str]:
-        name = _steps(cell)[-1]
-        return self._by_name.get(name) or self._by_name.get(_stem(name).removesuffix(".0"), [])
+        folder, name = ["", *_steps(cell)][-2:]
+        key = name if name in self._by_name else _stem(name).removesuffix(".0")
+        return self._by_name.get(f"{folder}/{key}") or self._by_name.get(key, [])
 
 
 def _steps(path: str) -> list[str]:
@@ -145,14 +152,15 @@ class LabelTable:
         chosen = self._label_columns(names, columns, [column for column in others if column != splits], trained)
         self.label_names = {names[chosen[0]].casefold()} - {""} if len(chosen) == 1 else set()
         rows, missing = [], []
-        for line, cells in body:
+        labels = {c: self._plainly(columns[c], names[c], [line for line, _ in body]) for c in chosen}
+        for row, (line, cells) in enumerate(body):
             split, name = SPLITS[cells[splits].lower()] if splits is not None else self.split, cells[self._files]
             found = self.index.find(name, self.path, split)
             if len(found) > 1:
                 raise JitkitError(
                     f"{self.path}, line {line}: {name} could be any of {listed(found)}. Give its whole path."
                 )
-            label = {names[c] or str(c + 1): cells[c] for c in chosen} if chosen[1:] else cells[chosen[0]]
+            label = {names[c] or str(c + 1): labels[c][row] for c in chosen} if chosen[1:] else labels[chosen[0]][row]
             rows += [Row(path, split or self.index.split(path) or "train", label) for path in found]
             missing += [] if found else [f"{name} (line {line})"]
         if missing:
@@ -188,7 +196,10 @@ class LabelTable:
                 f"{self.path} lists images, but no column holds labels. Name another table with --labels FILE."
             )
         if self.settings.label_column is not None:
-            return self._asked_columns(names, others)
+            known = distinct_names(names)
+            ends = [known[column] for column in others]
+            asked = asked_columns(self.settings.label_column, known, "--label-column", str(self.path), ends)
+            return list(map(known.index, asked))
         if _BOX_WORDS.intersection(" ".join(words_of(name)) for name in names):
             raise JitkitError(
                 f"{self.path} holds boxes, not a label for each image. To classify by one of its columns all the same, "
@@ -215,18 +226,20 @@ class LabelTable:
         self.names_its_labels |= bool(named)
         return chosen
 
-    def _asked_columns(self, names: list[str], others: list[int]) -> list[int]:
-        wanted = str(self.settings.label_column).strip().casefold()
-        known = {str(column + 1): column for column in range(len(names))}
-        known |= {"first": others[0], "last": others[-1]}
-        known |= {name.casefold(): column for column, name in enumerate(names) if name}
-        pieces = [wanted] if wanted in known else [piece.strip() for piece in wanted.split(",")]
-        if unknown := [piece for piece in pieces if piece not in known]:
-            raise JitkitError(
-                f"{self.path} has no column {unknown[0]!r}. Give --label-column a name from the header, a number "
-                f"from 1 to {len(names)}, first or last."
-            )
-        return [known[piece] for piece in pieces]
+    def _plainly(self, cells: list[str], name: str, lines: Sequence[int]) -> list[str]:
+        """With 1200.5 for $1,200.50. Cells that repeat such a sign are names, as $5 and $10 on banknotes are."""
+        kind, spelled = self.settings.labels_as, {cell for cell in cells if re.search(r"[^\d.eE+-]", cell)}
+        if kind == "names" or not spelled or not all(is_number(c) and re.search(r"\d", c) for c in set(cells) - {""}):
+            return cells
+        if kind == "auto" and any(" " in cell for cell in spelled):  # Several class numbers.
+            return cells
+        if kind == "auto" and 2 * len(set(cells)) <= len(cells) and any(re.search(r"[^\d.,+-]", c) for c in spelled):
+            return cells
+        reader = NumberReader(name, (MARKS[self.settings.decimal], decimal_marks(spelled), decimal_marks(cells)))
+        values = reader.read(pa.array(cells), lambda row: f"{self.path}, line {lines[row]}")
+        if reader.flaw and all(number_in(cell) is not None for cell in spelled):
+            raise JitkitError(reader.flaw)
+        return cells if reader.flaw else [cell and f"{value:.15g}" for cell, value in zip(cells, values, strict=True)]
 
 
 def tag_separator(cells: Sequence[str], source: object) -> str | None:

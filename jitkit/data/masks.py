@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import itertools
 import logging
-import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,11 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitkit.data import folders
-from jitkit.data.naming import SPLITS
-from jitkit.data.pictures import MEMORY_BYTES, DamagedFilesError, stored_image
+from jitkit.data.class_lists import Colour, MaskClasses
+from jitkit.data.pictures import MEMORY_BYTES, report_damage, stored_image
 from jitkit.data.settings import DataSettings
-from jitkit.data.tables.decoding import lines_of
 from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
@@ -31,10 +28,6 @@ MAX_CLASSES = 1024
 _COLOUR = 1 << 24
 """A pixel's code is its grey value, or else this plus 0xRRGGBB."""
 _SHADE_GAP = 16
-_NAME_FILE = re.compile(r"(class(es)?|labels?)[ _-]?(names|map|dict|colou?rs)?\.(txt|csv|names)", re.IGNORECASE)
-_RGB = re.compile(r'(?<![\w.])(\d{1,3})[\s,;"|]+(\d{1,3})[\s,;"|]+(\d{1,3})(?![\w.])(?![\s,;"|]+\d+\b(?![\w.]))')
-_NUMBERED = re.compile(r'"?(\d{1,5})[\s,;:"|]+(\S.*)')
-_PUNCTUATION = " \t|,;:\"'()[]"
 
 
 @dataclass(frozen=True)
@@ -116,30 +109,33 @@ class Masks:
 
 
 def read_masks(root: Path, paths: Sequence[str], settings: DataSettings) -> MaskSet:
-    files = _scanned(paths, settings)
+    files, names, literal = _scanned(paths, settings), MaskClasses(root, settings), settings.labels_as == "numbers"
     palettes = {pair for file in files.values() for pair in (file.palette or {}).items()}
     plain = {code for file in files.values() if file.palette is None for code in file.counts}
     # Tools that shrink a PNG file give each its own palette, whose places mean nothing.
     shared, colours = len(dict(palettes)) == len(palettes), [code for _, code in palettes]
     shows_grey = max(colours, default=0) < _COLOUR and len(set(colours)) == len(colours)
     by_place = shared and not shows_grey and max(plain, default=0) < _COLOUR
+    by_place = by_place and (literal or bool(plain) or _follows(palettes, names))
     counts = Counter[int]()
     for file in files.values():
         for code, count in zip(file.codes(by_place), file.counts.values(), strict=True):
             counts[code] += count
-    codes, names, literal = sorted(counts), _listed_names(root, settings), settings.labels_as == "numbers"
+    codes = sorted(counts)
     is_grey = codes[-1] < _COLOUR
     if is_grey and not literal and _is_black_and_white(counts):
         numbers = {code: int(code >= 128) for code in codes}
-        two = _by_number(names) or ()
+        two = names.by_number(MAX_CLASSES) or ()
         return MaskSet(files, by_place, numbers, two if len(two) == 2 else None, "black for class 0, white for class 1")
     if lossy := next((path for path, file in files.items() if file.lossy), None):
         raise JitkitError(f"{lossy} is a JPEG file, which blurs the classes of a mask. Save the masks as PNG.")
     if not is_grey or (not literal and not (by_place and palettes) and _are_shades(codes)):
-        return MaskSet(files, by_place, *_by_colour(root, counts, names), "a colour for each class")
+        return MaskSet(
+            files, by_place, *_by_colour(root, counts, _by_code(names.by_colour())), "a colour for each class"
+        )
     if not literal:
         _refuse_two_spellings({path: file.codes(by_place) for path, file in files.items()}, codes)
-    numbers, classes = {code: VOID if code in (255, 65535) else code for code in codes}, _by_number(names)
+    numbers, classes = {code: VOID if code in (255, 65535) else code for code in codes}, names.by_number(MAX_CLASSES)
     highest = max(numbers.values())
     if highest >= (len(classes) if classes else MAX_CLASSES):
         path = next(path for path, file in files.items() if highest in file.codes(by_place))
@@ -166,10 +162,7 @@ def _scanned(paths: Sequence[str], settings: DataSettings) -> dict[str, _File]:
         used = None if palette is None else {place: int(palette[place]) for place in values}
         kept = pixels if room >= 0 or settings.stream is False else None
         files[path] = _File(pixels.shape, dict(zip(values, counts, strict=True)), used, lossy, kept)
-    if problems and not (settings.skip_damaged and files):
-        raise DamagedFilesError(problems, settings)
-    if problems:
-        _log.warning("\n".join([f"Left out {len(problems):,} damaged file(s):", *problems]))
+    report_damage(problems, settings, bool(files))
     return files
 
 
@@ -224,18 +217,13 @@ def _refuse_two_spellings(files: Mapping[str, list[int]], codes: list[int]) -> N
         )
 
 
-def _by_colour(root: Path, counts: Counter[int], lines: list[str]) -> tuple[dict[int, int], tuple[str, ...]]:
+def _by_colour(root: Path, counts: Counter[int], names: dict[int, str]) -> tuple[dict[int, int], tuple[str, ...]]:
     spelled = {code: f"#{code - _COLOUR if code >= _COLOUR else code * 0x010101:06x}" for code in counts}
     rare = sum(count < counts.total() / 10_000 for count in counts.values())
-    names = dict(_colour_names(lines))
     if not names and (len(counts) > 256 or (len(counts) > 32 and 2 * rare > len(counts))):
         raise JitkitError(
             f"The masks in {root} have {len(counts):,} colours, so their edges were likely blended in drawing or "
             "resizing. Save them with one exact colour for each class, or list the colours in classes.txt."
-        )
-    if names and (unread := [line for line in lines[1:] if not dict(_colour_names([line]))]):
-        raise JitkitError(
-            f"The list of classes in {root} has no colour in {unread[0]!r}. Write it as in road,128,64,128."
         )
     if names and (unnamed := [spelled[code] for code in counts if code not in names]):
         share = sum(count for code, count in counts.items() if code not in names) / counts.total()
@@ -245,30 +233,12 @@ def _by_colour(root: Path, counts: Counter[int], lines: list[str]) -> tuple[dict
     return {code: classes.index(names[code]) if names.get(code) in classes else VOID for code in counts}, classes
 
 
-def _listed_names(root: Path, settings: DataSettings) -> list[str]:
-    """The lines of a file that names the classes. A split's folder has it one level up."""
-    for folder in (root, *([root.resolve().parent] if root.resolve().name.lower() in SPLITS else [])):
-        for name in filter(_NAME_FILE.fullmatch, folders.walk(folder, depth=0)[()]):
-            lines = (line.strip() for line in lines_of(folder / name, settings.encoding))
-            return [line for line in lines if line.strip(_PUNCTUATION) and not line.startswith("#")]
-    return []
+def _by_code(names: Mapping[Colour, str]) -> dict[int, str]:
+    return {int(_coded(np.array(colour))): name for colour, name in names.items()}
 
 
-def _colour_names(lines: list[str]) -> Iterable[tuple[int, str]]:
-    for line in (re.sub(r"(?<=\d)\.0+\b", "", line) for line in lines):
-        if (found := _RGB.search(line)) and max(parts := [*map(int, found.groups())]) < 256:
-            name = line[: found.start()].strip(_PUNCTUATION) or line[found.end() :].strip(_PUNCTUATION)
-            yield int(_coded(np.array(parts))), name or found[0]
-
-
-def _by_number(lines: list[str]) -> tuple[str, ...] | None:
-    """From a name on each line, which may follow its number or go with a colour."""
-    names = [name for _, name in _colour_names(lines)]
-    numbered = {int(found[1]): found[2] for found in map(_NUMBERED.fullmatch, lines) if found}
-    if not names and len(numbered) >= max(len(lines) - 1, 2):
-        numbered.pop(255, None)
-        names = [numbered.get(number, str(number)) for number in range(min(max(numbered) + 1, MAX_CLASSES))]
-    names = [name.strip(_PUNCTUATION) for name in names or lines]
-    if twins := [name for name, count in Counter(names).items() if count > 1]:
-        raise JitkitError(f"The list of the masks' classes has {listed(twins)} twice. Give each class its own name.")
-    return tuple(names) or None
+def _follows(palettes: set[tuple[int, int]], names: MaskClasses) -> bool:
+    """False where a list names the palette's colours in another order, so that its places would misname them."""
+    places = {code: place for place, code in enumerate(_by_code(names.colours))}
+    used = [(place, code) for place, code in palettes if place != 255]
+    return any(code not in places for _, code in used) or all(places[code] == place for place, code in used)

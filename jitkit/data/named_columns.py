@@ -13,9 +13,9 @@ import torch
 
 from jitkit.data.columns import Numbers, Texts
 from jitkit.data.labels import RawSplit
-from jitkit.data.naming import SPLITS, names_a_label, words_of
+from jitkit.data.naming import SPLITS, names_a_label, pattern_of, words_of
 from jitkit.data.settings import DataSettings
-from jitkit.data.split import Header
+from jitkit.data.split import Header, Split
 from jitkit_converters.errors import JitkitError, listed
 
 if TYPE_CHECKING:
@@ -45,11 +45,14 @@ def column_called(name: str, names: Iterable[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def asked_columns(asked: object, names: Sequence[str], flag: str, source: str) -> list[str]:
-    """From names, numbers from 1, "first" and "last": a list of them, or one text with commas between them."""
+def asked_columns(asked: object, names: Sequence[str], flag: str, source: str, ends: Sequence[str] = ()) -> list[str]:
+    """From names, numbers from 1, "first" and "last": a list of them, or one text with commas between them.
+
+    "first" and "last" are those of `ends`, or else of the columns that are no identifiers.
+    """
     whole = not isinstance(asked, list | tuple) and column_called(str(asked).strip(), names)
     pieces = asked if isinstance(asked, list | tuple) else [whole] if whole else str(asked).split(",")
-    rest = [name for name in names if not names_an_identifier(name)] or names
+    rest = ends or [name for name in names if not names_an_identifier(name)] or names
     places = {str(number): name for number, name in enumerate(names, 1)} | {"first": rest[0], "last": rest[-1]}
     chosen = []
     for piece in (str(piece).strip() for piece in pieces):
@@ -60,6 +63,11 @@ def asked_columns(asked: object, names: Sequence[str], flag: str, source: str) -
             )
         chosen.append(name)
     return list(dict.fromkeys(chosen))
+
+
+def asked_in(split: Split, asked: object, flag: str) -> list[str]:
+    names = (split.header and split.header.order) or list(split.columns)
+    return [] if asked is None else asked_columns(asked, names, flag, split.source)
 
 
 def titles(names: Iterable[str]) -> str:
@@ -112,7 +120,7 @@ def _named_labels(columns: Columns, source: str, needs_labels: bool) -> list[str
     partly = [name for name, word in words.items() if names_a_label(word) and needs_labels]
     named = next(filter(None, [*tiers, partly]), [])
     if len(named) > 1 and needs_labels:
-        raise _unclear(source, named)
+        raise unclear_label(source, named)
     return named[:1]
 
 
@@ -127,12 +135,23 @@ def _likeliest_label(columns: Columns, frame: Frame) -> str:
     named = [name for name in names if isinstance(columns[name], Texts)]
     if len(named) == 1 and named[0] in (names[0], names[-1]):
         return named[0]
-    if named or (names[1:] and not frame.named and _repeats(columns[names[0]]) and not _repeats(columns[names[-1]])):
-        raise _unclear(frame.source, names if frame.named else [names[0], *named, names[-1]])
+    if not named and len(names) > 3 and _comes_first(names, columns):
+        return names[0]
+    first, last = columns[names[0]], columns[names[-1]]
+    if named or (not frame.named and _repeats(first) and len(set(_sample(first))) > 1 and not _repeats(last)):
+        raise unclear_label(frame.source, names if frame.named else [names[0], *named, names[-1]])
     return names[-1]
 
 
-def _unclear(source: str, names: Sequence[str]) -> JitkitError:
+def _comes_first(names: Sequence[str], columns: Columns) -> bool:
+    """If all others are numbered alike, as in kind, f1, f2, f3; or end in constants, as the corner of images does."""
+    if len(patterns := set(map(pattern_of, names[1:]))) > 1:
+        return False
+    constant = len({cell for name in names[-2:] for cell in _sample(columns[name])}) == 1
+    return pattern_of(names[0]) not in patterns or (constant and len(set(_sample(columns[names[0]]))) > 1)
+
+
+def unclear_label(source: str, names: Sequence[str]) -> JitkitError:
     return JitkitError(
         f"{source}: the label could be in any of the columns {titles(dict.fromkeys(names))}. Name the one to predict, "
         f"as in {_FLAG} {names[0]!r:.60}."

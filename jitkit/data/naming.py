@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from jitkit_converters.errors import JitkitError, listed
@@ -52,6 +53,11 @@ def words_of(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
 
 
+def pattern_of(column: str) -> str:
+    """Alike for pixel1 and Pixel784."""
+    return re.sub(r"\d+", "0", column).casefold()
+
+
 def names_a_label(column: str) -> bool:
     words = words_of(column)
     return words == ["y"] or not {"label", "labels", "class", "target", "digit", "category"}.isdisjoint(words)
@@ -66,6 +72,13 @@ def parse_name(*pieces: str) -> Name:
         role = next((name for name, known in _ROLES.items() if known.intersection(words)), role)
         other += [word for word in words if not _is_keyword(word)]
     return Name(split, role, tuple(dict.fromkeys(other)))
+
+
+@lru_cache(maxsize=1 << 12)
+def split_of(*steps: str) -> str | None:
+    """By the innermost of these folders or files that tells one, also as test1 and instances_train2017.json do."""
+    spellings = (each for step in reversed(steps) for each in (re.sub(r"\d+", " ", step), step))
+    return next(filter(None, (parse_name(each).split for each in spellings)), None)
 
 
 def _is_keyword(word: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -35,6 +36,7 @@ SUFFIXES = tuple(
 )
 # Pillow knows more formats, some of which start other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 _SAMPLE = 64
 _DARK_INK = 64
 _MOST_NAMED = 100
@@ -75,16 +77,12 @@ def read_sound_files(paths: Sequence[str], source: str, settings: DataSettings) 
     decoded = _in_memory(_each(decode, paths, damaged), settings) if fits else None
     sizes = {}
     if decoded is None:
-        # Headers are quick to read, and show most bad files. Once there is one, all are looked for.
+        # Both ends are quick to read, and show most bad files. Once there is one, all are looked for.
         sizes = dict(_each(lambda path: (path, _size_of(path)), paths, damaged))
         if damaged or settings.skip_damaged:
             sample = list(_each(lambda path: ((len(decode(path, least_side=8)), *sizes[path]), 0), paths, damaged))
     kept = [index for index, path in enumerate(paths) if path not in damaged]
-    if damaged:
-        problems = [damaged[path] for path in paths if path in damaged]
-        if not (settings.skip_damaged and kept):
-            raise DamagedFilesError(problems, settings)
-        _log.warning("\n".join([f"Left out {len(problems):,} damaged file(s):", *problems]))
+    report_damage([damaged[path] for path in paths if path in damaged], settings, bool(kept))
     sound = [paths[index] for index in kept]
     if decoded is None:
         shape = _most_common([shape for shape, _ in sample], settings)
@@ -99,6 +97,14 @@ def _each(read: Callable[[str], T], paths: Sequence[str], damaged: dict[str, str
                 yield read(path)
             except JitkitError as error:
                 damaged[path] = str(error)
+
+
+def report_damage(problems: list[str], settings: DataSettings, some_are_sound: bool) -> None:
+    """Refuse these files together, or else say that they are left out."""
+    if problems and not (settings.skip_damaged and some_are_sound):
+        raise DamagedFilesError(problems, settings)
+    if problems:
+        _log.warning("\n".join([f"Left out {len(problems):,} damaged file(s):", *problems]))
 
 
 class DamagedFilesError(JitkitError):
@@ -228,7 +234,17 @@ def _size_of(path: str) -> tuple[int, int]:
         # Asking a PNG file for EXIF that is not in its header would decode it.
         turn = _turn_of(image) if image.format != "PNG" or "exif" in image.info else None
         sideways = turn in (_TURNS[5], _TURNS[6], _TURNS[7], _TURNS[8])
-        return (image.width, image.height) if sideways else (image.height, image.width)
+        size = (image.width, image.height) if sideways else (image.height, image.width)
+        if not _ends_with(path, _ENDINGS.get(image.format or "", b"")):  # It may be cut short, as downloads are.
+            image.draft(None, (8, 8))
+            image.load()
+        return size
+
+
+def _ends_with(path: str, ending: bytes) -> bool:
+    with open(path, "rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 16, 0))
+        return ending in file.read()
 
 
 def _in_range(pixels: np.ndarray, settings: DataSettings) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jitkit.data.images import square_side
-from jitkit.data.naming import words_of
+from jitkit.data.naming import pattern_of, words_of
 
 _PIXEL_WORD = re.compile(r"(pixels?|pix|px|images?|imgs?)\d*")
 _FEWEST = 16
@@ -53,7 +53,7 @@ def are_pixels(array: np.ndarray) -> bool:
 
 def rows_are_pixels(names: Sequence[str], values: np.ndarray) -> bool:
     """Of a table's first rows of numbers, which may also hold labels and an index. Pixels are named alike."""
-    patterns = [re.sub(r"\d+", "0", name).casefold() for name in names]
+    patterns = list(map(pattern_of, names))
     [(usual, count)] = Counter(patterns).most_common(1) or [("", 0)]
     alike = values[:, [pattern == usual for pattern in patterns]]
     if names_pixels(usual) and count >= 4 and values.size and not 1 < np.median(alike.max(1)) <= 16:

@@ -17,6 +17,7 @@ from torch import Tensor
 from jitkit.data import folders
 from jitkit.data.annotations.reading import read_annotated, read_annotation_file
 from jitkit.data.arrays import arrays_in, read_arrays, read_unlabelled
+from jitkit.data.class_lists import distinct
 from jitkit.data.detection import ARRAY_KINDS, Kind, kind_of
 from jitkit.data.image_pairs import read_image_pairs
 from jitkit.data.images import ArrayImages
@@ -90,9 +91,7 @@ def from_arrays(
     `images` may be any other samples too, or a dict of arrays by the names of a model's inputs.
     """
     settings = DataSettings.of(options)
-    names = None if classes is None else tuple(map(text_of, classes))
-    if names and len(set(names)) < len(names):
-        raise JitkitError("Two classes have the same name. Give each its own.")
+    names = None if classes is None else distinct(map(text_of, classes))
     targets, arrays = _as_array(labels), named_arrays(images)
     first, *others = arrays.values()
 

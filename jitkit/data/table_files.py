@@ -15,8 +15,8 @@ from jitkit.data.columns import joined_columns
 from jitkit.data.image_tables import ImageTable
 from jitkit.data.images import square_side
 from jitkit.data.labels import RawSplit, encode_labels, number_in
-from jitkit.data.named_columns import column_called, header_of, names_an_identifier, parts_of, samples_of
-from jitkit.data.naming import names_a_label
+from jitkit.data.named_columns import column_called, header_of, names_an_identifier, parts_of, samples_of, unclear_label
+from jitkit.data.naming import names_a_label, pattern_of
 from jitkit.data.pixels import are_pixels, names_pixels, rows_are_pixels
 from jitkit.data.readings import Splits, either_way
 from jitkit.data.settings import DataSettings
@@ -29,6 +29,9 @@ from jitkit.data.tables.typed import frame_of, typed_file, typed_object
 from jitkit_converters.errors import JitkitError
 
 _log = logging.getLogger(__name__)
+
+_WIDE = 100
+"""Rows of this many numbers may be images that are not square."""
 
 
 def read_tables(files: Mapping[str, Path], settings: DataSettings) -> Splits:
@@ -48,11 +51,27 @@ def read_tables(files: Mapping[str, Path], settings: DataSettings) -> Splits:
         def parts(split: str, optional: bool) -> dict[str, RawSplit]:
             frame = read_frame(files[split], settings)
             headers.append(header := header_of(frame, settings, True, next(iter(headers), None)))
+            if header.doubt and not headers[1:] and _guesses_differ(files[split], header, settings):
+                raise unclear_label(frame.source, [header.order[0], header.order[-1]])
             return {} if optional and not header.labels else parts_of(frame, header, split, settings)
 
         return _joined(files, parts, settings)
 
     return either_way(settings, partial(holds_pixels, next(iter(files.values())), settings), as_images, as_stored)
+
+
+def _guesses_differ(path: Path, header: Header, settings: DataSettings) -> bool:
+    """Whether the last column was taken for the labels, in rows that as images would have them elsewhere."""
+    numbered = len(set(map(pattern_of, header.order[-3:]))) == 1
+    if not numbered or header.labels != header.order[-1:]:
+        return False
+    if len(header.order) < _WIDE and holds_pixels(path, settings) is False:
+        return False
+    try:
+        table = ImageTable(path, settings)
+    except JitkitError:
+        return False
+    return table.labels is not None and not table.label_is_last
 
 
 def _joined(
@@ -76,7 +95,7 @@ def read_object(table: Any, settings: DataSettings, labelled: bool = True) -> Sp
     typed = typed_object(table, source)
 
     def as_stored(settings: DataSettings) -> Splits:
-        frame = frame_of(typed, source, partial(_stays_text, settings))
+        frame = frame_of(typed, source, partial(_stays_text, settings), settings.decimal)
         if not labelled:
             return {"train": unlabelled_rows([frame], settings)}
         return encode_labels(parts_of(frame, header_of(frame, settings, True), "train", settings), settings)
@@ -90,7 +109,7 @@ def read_object(table: Any, settings: DataSettings, labelled: bool = True) -> Sp
 def read_frame(path: Path, settings: DataSettings) -> Frame:
     with translate_io_errors(path):
         if (typed := typed_file(path, settings.encoding)) is not None:
-            return frame_of(typed, str(path), partial(_stays_text, settings))
+            return frame_of(typed, str(path), partial(_stays_text, settings), settings.decimal)
         return MixedTable(path, settings).read(partial(_stays_text, settings))
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress, Silent
 from jitkit.core.state import find_state
+from jitkit.data.class_lists import names_in
 from jitkit.data.labels import text_of
 from jitkit.data.tables.decoding import lines_of
 from jitkit.probing.inputs import working_inputs
@@ -127,11 +128,7 @@ def _document(name: str, value: Any) -> dict[str, Any]:
 def _names(value: Any) -> tuple[str, ...]:
     """From a list, lines, or a map between numbers and names. Empty if it is none of these."""
     if isinstance(value, str):
-        value = [line.strip() for line in value.splitlines() if line.strip()]
-        value = value[0].split(",") if len(value) == 1 else value
-        numbered = [re.fullmatch(r"(\d+)[\s:,]+(.+)", line) for line in value]
-        if all(numbered):
-            value = {match[1]: match[2] for match in numbered if match}
+        value = names_in(value if "\n" in value.strip() else value.replace(",", "\n"))
     if isinstance(value, dict):
         pairs = {str(v): k for k, v in value.items()} if all(type(v) is int for v in value.values()) else value
         by_number = {str(number): name for number, name in pairs.items()}

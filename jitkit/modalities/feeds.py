@@ -137,11 +137,11 @@ def takes_strings(spec: InputSpec) -> bool:
 def first_that_runs(
     model: nn.Module, choices: Sequence[Sequence[Feed]], inputs_of: Callable[[tuple[Feed, ...]], Inputs], source: str
 ) -> tuple[Feed, ...]:
-    """`inputs_of` gives a small batch. A `view(-1, n)` takes many wrong shapes, but changes the batch size."""
+    """`inputs_of` gives a small batch."""
     problems = []
     for feeds in itertools.islice(itertools.product(*choices), _MOST_TRIALS):
         inputs = inputs_of(feeds)
-        if (problem := _problem(model, inputs)) is None:
+        if (problem := batch_problem(model, inputs)) is None:
             return feeds
         problems.append((feeds, inputs, problem))
     feeds, inputs, problem = min(problems, key=lambda each: sum(feed.dtype == torch.int64 for feed in each[0]))
@@ -153,7 +153,8 @@ def first_that_runs(
     )
 
 
-def _problem(model: nn.Module, inputs: Inputs) -> str | None:
+def batch_problem(model: nn.Module, inputs: Inputs) -> str | None:
+    """Why the model does not take this batch. A `view(-1, n)` takes many wrong shapes, but changes the batch size."""
     try:
         with evaluating(model):
             outputs = run(model, sent(inputs, device_of(model)))

@@ -240,3 +240,14 @@ def test_a_table_beside_arrays_is_named_when_left_out(tmp_path, caplog):
     np.savez(tmp_path / "train.npz", x=X, y=Y)
     assert load_data(write_files(tmp_path, {"test.csv": csv_text(ROWS)})).test is None
     assert "test.csv" in caplog.text
+
+
+@pytest.mark.parametrize("corner", [0, 1])
+@pytest.mark.parametrize("header", [[], [["kind", *(f"c{n}" for n in range(64))]]])
+def test_dark_images_keep_the_labels_in_their_first_column(read, header, corner):
+    random = np.random.default_rng(0)
+    images, labels = np.pad(random.integers(0, 17, (40, 6, 6)), [(0, 0), (1, 1), (1, 1)]), random.integers(0, 10, 40)
+    images[5, -1, -1] = corner
+    split = read(header + csv_rows(images, labels, header=False)).train
+    assert split.labels.tolist() == labels.tolist()
+    assert split.images.take(split.rows)[:, 0].tolist() == images.tolist()

@@ -114,7 +114,7 @@ def test_files_are_paired_in_any_usual_layout(tmp_path, image, mask):
 
 def test_a_class_without_a_colour_is_not_taken_as_void(tmp_path):
     names = {"class_dict.csv": "name,r,g,b\nsky,n/a,0,0\nroad,0,90,200\n"}
-    with pytest.raises(jitkit.JitkitError, match="no colour in 'sky,n/a,0,0'"):
+    with pytest.raises(jitkit.JitkitError, match="no colour in 'sky,,0,0'"):
         jitkit.load_data(folder(tmp_path, [picture_bytes(COLOURS[drawn(0)[1]])], **names))
 
 
@@ -139,3 +139,21 @@ def test_damaged_and_lone_files_are_named_or_left_out(tmp_path):
 def test_masks_that_would_be_misread_are_refused(tmp_path, masks, message):
     with pytest.raises(jitkit.JitkitError, match=message):
         jitkit.load_data(folder(tmp_path, masks))
+
+
+@pytest.mark.parametrize("line", ["{3},{2},{1},{0}", "{0};{1};{2};{3};{4}", "{4}\t{1}\t{0}\t{2}\t{3}"])
+@pytest.mark.parametrize("spelling", ["colours", "palette"])
+def test_colours_are_named_by_the_header_whatever_their_places_in_a_palette(tmp_path, line, spelling):
+    rows = [("name", "R", "G", "B", "id"), ("car", *COLOURS[2], 0), ("sky", *COLOURS[0], 1), ("road", *COLOURS[1], 2)]
+    mask, names = drawn(0)[1], "My classes\n\n" + "\n".join(line.format(*row) for row in rows)
+    stored = COLOURS[mask] if spelling == "colours" else with_palette(mask, COLOURS)
+    split = jitkit.load_data(folder(tmp_path, [picture_bytes(stored)], **{"class_dict.csv": names})).train
+    assert split.classes == ("car", "sky", "road")
+    np.testing.assert_array_equal(masks_of(split)[0], np.array([1, 2, 0])[mask])
+
+
+def test_split_folders_may_have_a_year(tmp_path):
+    for split in ("train2017", "val2017"):
+        write_files(tmp_path, {f"images/{split}/0.jpg": IMAGE, f"masks/{split}/0.png": picture_bytes(drawn(0)[1])})
+    data = jitkit.load_data(tmp_path)
+    assert (len(data.train), len(data.val)) == (1, 1)

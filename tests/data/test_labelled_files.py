@@ -167,3 +167,31 @@ def test_awkward_files_read_as_a_viewer_shows_them(tmp_path, name, stream):
     images = load_images(write_files(tmp_path, {name: AWKWARD[name]}), stream=stream)
     assert images.sizes(torch.arange(1)).tolist() == [[4, 6]]
     np.testing.assert_allclose(pixels_of(images, (1, 4, 6))[0, 0], WIDE)
+
+
+@pytest.mark.parametrize("cells", [["$1200.5", "$7", "$80", "$9.25"], ["1.200,5", "7", "80", "9,25"]])
+def test_quantities_in_a_table_of_files_may_be_spelled_as_in_any_table(tmp_path, cells):
+    table = "file;price\n" + "".join(f"{name};{cell}\n" for name, cell in zip("abcd", cells, strict=True))
+    split = load_data(write_files(tmp_path, FOUR | {"l.csv": table})).train
+    assert split.labels.tolist() == [[1200.5], [7], [80], [9.25]]
+
+
+def test_a_comma_that_may_set_off_thousands_is_not_guessed(tmp_path):
+    write_files(tmp_path, FOUR | {"l.csv": 'file,price\na,"1,200"\nb,"2,500"\nc,"3,100"\nd,900\n'})
+    with pytest.raises(JitkitError, match=r"line 2.*--decimal"):
+        load_data(tmp_path)
+    assert load_data(tmp_path, decimal="point", labels_as="values").train.labels[:, 0].tolist() == [
+        1200,
+        2500,
+        3100,
+        900,
+    ]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_a_streamed_file_that_is_cut_short_is_named_at_once(tmp_path, kind):
+    whole = picture_bytes(np.random.default_rng(0).integers(0, 256, (40, 40), np.uint8), kind)
+    write_files(tmp_path, {f"{n % 2}/{n}.{kind}": whole + b"trailer" * 9 * (n % 3) for n in range(200)})
+    write_files(tmp_path, {f"0/cut.{kind}": whole[:-200]})
+    with pytest.raises(JitkitError, match=r"^\S*cut\S* cannot be decoded.*\nTo leave out it"):
+        load_data(tmp_path, stream=True)

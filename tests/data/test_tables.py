@@ -140,3 +140,8 @@ def test_typed_tables_label_image_files_and_hold_pixels(tmp_path, read, name, fo
     files[name] = form({"file_name": list(files), "label": labels.tolist()})
     assert_holds(load_data(write_files(tmp_path / "folder", files)).train, images, labels)
     assert_holds(read(form({"pixels": images.reshape(len(images), -1).tolist(), "y": labels.tolist()})), images, labels)
+
+
+def test_decimal_settles_numbers_that_json_holds_as_text(tmp_path):
+    (tmp_path / "d.jsonl").write_text('{"x": "1,200", "y": 0}\n{"x": "3,400", "y": 1}\n')
+    assert load_data(tmp_path / "d.jsonl", decimal="point").train.columns["x"].values.tolist() == [1200, 3400]

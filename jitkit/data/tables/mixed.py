@@ -19,7 +19,7 @@ from jitkit.data.naming import names_a_label
 from jitkit.data.settings import DataSettings
 from jitkit.data.tables.csv import counts_up, named_columns
 from jitkit.data.tables.frames import MOST_EXACT_CELLS, Frame, distinct_names, narrowed
-from jitkit.data.tables.numbers import NumberReader, are_numbers, decimal_marks, is_missing, is_number
+from jitkit.data.tables.numbers import MARKS, NumberReader, are_numbers, decimal_marks, is_missing, is_number
 from jitkit.data.tables.plain import plain_columns
 from jitkit.data.tables.records import Record, cells_of, delimited, records_in, rows_of
 from jitkit.data.tables.typed import csv_lines
@@ -33,7 +33,6 @@ _BLOCK_CELLS = 400_000
 _BLOCK_CHARACTERS = 16 << 20
 _PLAIN = re.compile(r"[+-]?\d*[.,]?\d*(e[+-]?\d+)?|n/?a|nan|null|\?", re.IGNORECASE)
 _TOTAL = re.compile(r'[\s,;|"]*((grand |sub)?totals?|sum|summe|gesamt):?"?[\t,;|]', re.IGNORECASE)
-_MARKS = {"auto": set(), "point": {"."}, "comma": {","}}
 
 
 class MixedTable:
@@ -81,7 +80,7 @@ class MixedTable:
         """`stays_text` names the columns that keep their spelling even where they hold numbers."""
         numeric = [c for c, cells in enumerate(self.sample) if are_numbers(cells) and not stays_text(self.names[c])]
         marks = {column: decimal_marks(self.sample[column]) for column in numeric}
-        asked, overall = _MARKS[self._settings.decimal], set().union(*marks.values())
+        asked, overall = MARKS[self._settings.decimal], set().union(*marks.values())
         dotted = (cell for column in numeric for cell in self.sample[column] if "." in cell and is_number(cell))
         if self._delimiter == ";" and not (asked or overall) and (cell := next(dotted, None)):
             raise JitkitError(

@@ -17,6 +17,8 @@ _SPACES = " '\u00a0\u202f\u2009\u2019"
 _CURRENCY = r"^([+-]?)\s*[$€£¥₹]\s*|[\s\x{a0}]*[$€£¥₹]$"
 _PLAIN = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 _SPELLED = re.compile(rf"[(+\u2212$€£¥₹ -]*([.,]?\d[\d.,{_SPACES}]*(e[+-]?\d+)?|inf(inity)?)\s*[%$€£¥₹]?\)?")
+MARKS = {"auto": set[str](), "point": {"."}, "comma": {","}}
+"""By `--decimal`."""
 _OTHER = {".": ",", ",": "."}
 
 

@@ -23,7 +23,7 @@ from jitkit.data.named_columns import names_an_identifier
 from jitkit.data.streams import expansion_limit, opened
 from jitkit.data.tables.decoding import lines_of
 from jitkit.data.tables.frames import MOST_EXACT_CELLS, Frame, distinct_names, narrowed
-from jitkit.data.tables.numbers import are_numbers
+from jitkit.data.tables.numbers import MARKS, NumberReader, are_numbers
 from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def typed_object(table: Any, source: str) -> Typed:
     return {name: _array(values) for name, values in columns.items()}, lambda row: f"{source}, row {row}"
 
 
-def frame_of(typed: Typed, source: str, stays_text: Callable[[str], bool]) -> Frame:
+def frame_of(typed: Typed, source: str, stays_text: Callable[[str], bool], decimal: str) -> Frame:
     arrays, locate = typed
     if len({len(array) for array in arrays.values()}) != 1 or not (rows := len(next(iter(arrays.values())))):
         raise JitkitError(f"{source} is empty, or its columns differ in length. Give each a value for each row.")
@@ -65,7 +65,7 @@ def frame_of(typed: Typed, source: str, stays_text: Callable[[str], bool]) -> Fr
     names = distinct_names(list(arrays)) if named else [str(place + 1) for place in range(len(arrays))]
     columns = {}
     for name, array in zip(names, arrays.values(), strict=True):
-        column = _column(array, name, locate, stays_text(name))
+        column = _column(array, name, locate, stays_text(name), decimal)
         if isinstance(column, Numbers) and column.values.dtype == np.float64 and rows * len(names) > MOST_EXACT_CELLS:
             column = Numbers(narrowed(column.values), locate, column.flaw)
         columns[name] = column
@@ -155,7 +155,7 @@ def _as_text(values: Any) -> pa.Array:
     return pa.array([text.encode(errors="replace").decode() for text in texts], pa.large_string())
 
 
-def _column(array: Any, name: str, locate: Locator, stays_text: bool) -> Numbers | Texts:
+def _column(array: Any, name: str, locate: Locator, stays_text: bool, decimal: str) -> Numbers | Texts:
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     array = array.dictionary_decode() if types.is_dictionary(array.type) else array
     if not stays_text and (values := _numbers(array)) is not None:
@@ -169,9 +169,10 @@ def _column(array: Any, name: str, locate: Locator, stays_text: bool) -> Numbers
         cells = array.cast(pa.large_string()).fill_null("")
     except pa.ArrowException:
         cells = _as_text(array.to_pylist())
-    texts = Texts(cells, locate, name)
-    head = cells[:200].to_pylist()
-    return texts.numbers if not stays_text and any(head) and are_numbers(head) else texts
+    if stays_text or not any(head := cells[:200].to_pylist()) or not are_numbers(head):
+        return Texts(cells, locate, name)
+    reader = NumberReader(name, [MARKS[decimal]])
+    return Numbers(reader.read(cells, locate), locate, reader.flaw)
 
 
 def _is_list(array: pa.Array) -> bool:

@@ -10,18 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from jitkit.core.devices import device_of
-from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress
 from jitkit.core.state import metadata_of, name_of
 from jitkit.core.transfer import sent
 from jitkit.data.split import Images, ImageShape
+from jitkit.modalities.feeds import batch_problem
 from jitkit.modalities.image.normalization import Normalization
 from jitkit.modalities.image.resize import Size
 from jitkit.probing.inputs import USUAL_IMAGES, GivenShapes, InputSpec, input_specs
 from jitkit.probing.selection import selects
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.protocol import Axis
-from jitkit_converters.torch_compat import tree_leaves
 
 Shape = tuple[int, ...]
 _PHOTO_SIDE = 224
@@ -216,22 +215,8 @@ def _unflattened(count: int, own: ImageShape) -> ImageShape | None:
 
 def _problem(model: nn.Module, layout: Layout) -> str | None:
     """A detector with NMS inside has a row for each box, and is run image by image."""
-    problem = _problem_with_batch(model, layout)
+    problem = batch_problem(model, (layout.noise(3, device_of(model)),))
     return None if problem and selects(model, (layout.noise(1, device_of(model)),)) else problem
-
-
-def _problem_with_batch(model: nn.Module, layout: Layout) -> str | None:
-    """Why the model does not take this layout. A `view(-1, n)` takes many wrong ones, but changes the batch size."""
-    count = 3
-    try:
-        with evaluating(model):
-            outputs = model(layout.noise(count, device_of(model)))
-    except Exception as error:  # Stored code can raise anything.
-        return f"it fails: {(str(error).strip() or type(error).__name__).splitlines()[0]}"
-    shapes = [tuple(leaf.shape) for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
-    if not any(shape[:1] == (count,) for shape in shapes):
-        return f"it does not return one row for each of {count} images, but {shapes}."
-    return None
 
 
 def _shown(shape: tuple[Axis, ...]) -> str:

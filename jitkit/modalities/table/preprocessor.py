@@ -129,10 +129,8 @@ class TablePreprocessor(Preprocessor):
 
     def load(self, split: Split, positions: Tensor) -> Inputs:
         rows = split.rows[positions]
-        columns, indices = (
-            iter(zip(self._columns(split), self.fills or [None] * len(self.names), strict=True)),
-            rows.numpy(),
-        )
+        columns = zip(self._columns(split), self.fills or [None] * len(self.names), strict=True)
+        indices = rows.numpy()
         inputs = []
         for feed in self.feeds:
             own = [next(columns) for _ in feed.columns]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from jitkit.core.state import name_of
 from jitkit.data.columns import Numbers, Texts
-from jitkit.data.named_columns import asked_columns, column_called, names_an_identifier, titles
+from jitkit.data.named_columns import asked_in, column_called, names_an_identifier, titles
 from jitkit.data.settings import recorded_names
 from jitkit.data.split import Header, Split
 from jitkit.modalities.feeds import first_where, takes_strings
@@ -36,17 +36,15 @@ def select(
     """`stated` is the file's record of an earlier table."""
     header, names = split.header or Header(False), list(split.columns)
 
-    def asked(value: object, flag: str) -> list[str]:
-        return [] if value is None else asked_columns(value, header.order or names, flag, split.source)
-
-    ignored, identifiers = asked(options.ignore_columns, "--ignore-columns"), asked(options.id_column, "--id-column")
+    ignored = asked_in(split, options.ignore_columns, "--ignore-columns")
+    identifiers = asked_in(split, options.id_column, "--id-column")
     rest = [name for name in names if name not in ignored and name not in identifiers]
     known = {column_called(name, names) for name in recorded_names(stated, "identifiers")}
     named_so = [name for name in rest if names_an_identifier(name) or name in known]
     recorded, by_input = recorded_names(stated, "columns"), [column_called(spec.name, rest) for spec in specs]
     widths = [_width(spec) for spec in specs]
     if options.feature_columns is not None:
-        features, reason = asked(options.feature_columns, "--feature-columns"), "as given"
+        features, reason = asked_in(split, options.feature_columns, "--feature-columns"), "as given"
         if taken := [name for name in features if name not in names]:
             raise JitkitError(f"{split.source}: {titles(taken)} holds the labels. Check --label-column.")
     elif recorded and header.named:
@@ -72,9 +70,8 @@ def found_in(split: Split, names: Sequence[str], whose: str) -> list[str]:
     if lacking := [name for name, own in zip(names, found, strict=True) if own is None]:
         others = [name for name in split.columns if name not in found]
         labels = [name for name in lacking if split.header and column_called(name, split.header.labels)]
-        hint = f" It has {titles(others)} instead." * bool(others) + f" {titles(labels)} is read as labels." * bool(
-            labels
-        )
+        hint = f" It has {titles(others)} instead." if others else ""
+        hint += f" {titles(labels)} is read as labels." if labels else ""
         raise JitkitError(
             f"{split.source} lacks the column(s) {titles(lacking)}, which {whose}.{hint} Add or rename them, or list "
             "the columns to use, in the model's order, with --feature-columns."

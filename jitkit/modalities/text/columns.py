@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from jitkit.data.columns import Texts
-from jitkit.data.named_columns import asked_columns, column_called, names_an_identifier, titles
+from jitkit.data.named_columns import asked_in, column_called, names_an_identifier, titles
 from jitkit.data.split import Split
 from jitkit.modalities.options import PreprocessOptions
 from jitkit_converters.errors import JitkitError
@@ -18,14 +18,8 @@ _USUAL = (
     *((f"{name}1", f"{name}2") for name in ("sentence", "text", "question")),
     *((f"{name}_a", f"{name}_b") for name in ("sentence", "text")),
     *(("text", "text_pair"), ("premise", "hypothesis"), ("question", "sentence"), ("question", "answer")),
-    *(
-        ("query", "passage"),
-        ("query", "document"),
-        ("query", "text"),
-        ("question", "passage"),
-        ("text",),
-        ("sentence",),
-    ),
+    *(("query", "passage"), ("query", "document"), ("query", "text"), ("question", "passage")),
+    *(("text",), ("sentence",)),
 )
 _SAMPLE_ROWS = 500
 
@@ -39,9 +33,8 @@ def chosen_columns(
 ) -> tuple[list[str], bool]:
     """One name or two, and whether they are a guess."""
     texts = [name for name in text_columns(split) if not names_an_identifier(name)] or text_columns(split)
-    others = asked_in(split, options.ignore_columns, "--ignore-columns") + asked_in(
-        split, options.id_column, "--id-column"
-    )
+    others = asked_in(split, options.ignore_columns, "--ignore-columns")
+    others += asked_in(split, options.id_column, "--id-column")
     texts, asked = [name for name in texts if name not in others], options.text_column
     if asked is not None:
         names, guessed = asked_in(split, asked, _FLAG), False
@@ -66,11 +59,6 @@ def chosen_columns(
             f"{split.source}. Give it as many texts in each row, or name the columns with {_FLAG}."
         )
     return names, guessed
-
-
-def asked_in(split: Split, asked: Any, flag: str) -> list[str]:
-    names = (split.header and split.header.order) or list(split.columns)
-    return [] if asked is None else asked_columns(asked, names, flag, split.source)
 
 
 def columns_called(split: Split, names: Sequence[str]) -> list[Any]:

@@ -15,7 +15,7 @@ from jitkit.core.devices import device_of
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
 from jitkit.core.state import name_of
-from jitkit.data.named_columns import names_an_identifier, titles
+from jitkit.data.named_columns import asked_in, names_an_identifier, titles
 from jitkit.data.settings import recorded_names
 from jitkit.data.sources import Source
 from jitkit.data.split import Column, Split
@@ -24,7 +24,7 @@ from jitkit.modalities.arguments import accept_keywords
 from jitkit.modalities.feeds import refuse_image_options
 from jitkit.modalities.options import PreprocessOptions
 from jitkit.modalities.protocol import Draws, Inputs, Prepared, Preprocessor
-from jitkit.modalities.text.columns import asked_in, chosen_columns, columns_called, text_columns
+from jitkit.modalities.text.columns import chosen_columns, columns_called, text_columns
 from jitkit.modalities.text.inputs import TokenInputs, at_traced_length, longest_taken, takes_tokens, ways_to_fill
 from jitkit.modalities.text.parts import by_length, of_equal_length
 from jitkit.modalities.text.stated import stated_length, stated_pad_id, tokenizer_for
