@@ -28,6 +28,7 @@ from tests.support.data_samples import (
     sample,
     write_files,
 )
+from tests.support.drawn_shapes import annotated_files, scenes
 from tests.support.table_samples import feature_files
 from tests.support.text_samples import WORDS as TOKENS
 from tests.support.text_samples import tokenizer_bytes
@@ -79,10 +80,19 @@ def sound_folders():
             for kind in ("PNG", "JPEG", "GIF", "TIFF", "BMP")
         ),
         *({"masks/1.png": picture_bytes(images[0] // 100, kind), **photo} for kind in ("PNG", "GIF", "TIFF")),
+        *annotated_folders(),
         {"targets/1.png": picture_bytes(images[0]), **photo},
         {"classes.txt": b"0 sky\n1 road\n2 car\n", "masks/1.png": picture_bytes(images[0] // 100), **photo},
         {"class_dict.csv": b"a,0,0,0\nb,99,99,99\n", "masks/1.png": picture_bytes(images[0] // 128 * 99), **photo},
     ]
+
+
+def annotated_folders():
+    drawn = {"train": list(scenes(2, size=(24, 16)))}
+    firsts = {"train/Annotations/0.xml": "voc", "annotations/instances_train2017.json": "coco"}
+    for first, kind in (firsts | dict.fromkeys(("labels/train/0.txt", "data.yaml"), "yolo")).items():
+        files = annotated_files(kind, drawn)
+        yield {first: files.pop(first).encode(), **files}
 
 
 def damaged(raw, rng):
