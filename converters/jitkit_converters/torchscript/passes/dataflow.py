@@ -27,7 +27,7 @@ _OPERATORS = {
     Kind.DIVIDE: "div true_divide",
     Kind.SHIFT: "add sub rsub",
     Kind.JOIN: "cat concat stack",
-    Kind.SQUASH: "tanh sigmoid softmax exp clamp clip hardtanh hardsigmoid",
+    Kind.SQUASH: "tanh sigmoid softmax softplus exp clamp clip hardtanh hardsigmoid",
     Kind.RECIPROCAL: "rsqrt reciprocal",
 }
 _KINDS = {name: kind for kind, names in _OPERATORS.items() for name in names.split()}
