@@ -10,11 +10,13 @@ from jitkit_converters.torchscript.writeback.source_file import ArchiveSourceFil
 
 
 def stored_modes(loaded: Loaded) -> dict[str, bool]:
-    """A module that stores no mode, such as one that holds a frozen file's constants, has its parent's."""
-    assert isinstance(loaded.source_file, ArchiveSourceFile)
-    stored, modes = dict(_modes(loaded.source_file.contents.root, ())), dict[str, bool]()
-    for name, _ in loaded.module.named_modules():
-        modes[name] = stored.get(name, modes.get(name.rpartition(".")[0], False))
+    """The modes in which the module gives the file's answers. One that stores no mode has its parent's."""
+    source = loaded.source_file
+    assert isinstance(source, ArchiveSourceFile)
+    stored, modes = dict(_modes(source.contents.root, ())), dict[str, bool]()
+    for name, part in loaded.module.named_modules():
+        is_fixed = getattr(part, "_jitkit_name", None) in source.traced_in_eval
+        modes[name] = not is_fixed and stored.get(name, modes.get(name.rpartition(".")[0], False))
     return modes
 
 

@@ -2,7 +2,7 @@
 
 import ast
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -45,6 +45,8 @@ class ArchiveSourceFile:
     """The file as it is, where `contents` has plain operators in place of XNNPACK's."""
     kept: Mapping[str, bytes]
     """The storages with bytes that the module does not hold."""
+    traced_in_eval: Collection[str] = ()
+    """The names of the classes whose code had eval mode fixed."""
 
     format = "torchscript"
 
