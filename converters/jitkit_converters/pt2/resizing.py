@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from jitkit_converters.protocol import Loaded
-from jitkit_converters.pt2.repairs import SHAPED, Json, arguments, operator_name, value_names
+from jitkit_converters.pt2.repairs import SHAPED, Json, arguments, nodes_after, operator_name
 from jitkit_converters.pt2.source_file import ProgramSourceFile
 from jitkit_converters.resizing import OPEN_END, Kind, SizeChanges
 
@@ -17,14 +17,10 @@ def write_resized(loaded: Loaded, tensors: Mapping[str, Tensor], changes: SizeCh
     source = loaded.source_file
     assert isinstance(source, ProgramSourceFile)
     program = copy.deepcopy(source.archive.program)
-    specs = [spec["parameter"] for spec in program["graph_module"]["signature"]["input_specs"] if "parameter" in spec]
-    after = {spec["arg"]["name"] for spec in specs if spec["parameter_name"] in tensors}
-    for node in program["graph_module"]["graph"]["nodes"]:
-        if not after.isdisjoint(value_names(node["inputs"])):
-            after.update(value_names(node["outputs"]))
-            for kind, sizes in _lists(node):
-                for position, growth in changes.of(kind, [size.get("as_int") for size in sizes]).items():
-                    sizes[position]["as_int"] += growth
+    for node in nodes_after(program, tensors):
+        for kind, sizes in _lists(node):
+            for position, growth in changes.of(kind, [size.get("as_int") for size in sizes]).items():
+                sizes[position]["as_int"] += growth
     edited = replace(source, archive=replace(source.archive, program=program))
     edited.resize_head(loaded.module, tensors, 0, 0).source_file.write(loaded.module, path, None)
 
