@@ -46,11 +46,11 @@ class Model(nn.Module):
     def extra_files(self, files: Mapping[str, str | bytes]) -> None:
         set_extra_files(self, files)
 
-    def save(self, path: str | os.PathLike[str], example_inputs: Any = None) -> Saved:
-        """Write, check and rename into place. The suffix picks the format; in the file's own, only weights change."""
-        from jitkit.saving import save
+    def save(self, path: str | os.PathLike[str], example_inputs: Any = None, **options: Any) -> Saved:
+        """`jitkit.save` of this model. The suffix picks the format; in the file's own, only weights change."""
+        from jitkit.shipping.saving import save
 
-        return save(self, path, example_inputs)
+        return save(self, path, example_inputs, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.unpickled, (load, pickling.pickled(self))

@@ -48,7 +48,7 @@ def test_an_onnx_file_with_a_side_file_replaces_itself(tmp_path, held, options):
     path = wide_file(tmp_path / "m.onnx")
     data = {"data": bars_file(tmp_path / "d.npz"), "normalize": "unit"} if options else {}
     jitkit.evaluate(path, bars_file(tmp_path / "d.npz"), normalize="unit")
-    jitkit.save(jitkit.load(path), path, **options, **data)
+    jitkit.load(path).save(path, **options, **data)
     assert held == {"checked"}
 
 
