@@ -21,12 +21,12 @@ from jitkit.core.isolation import evaluating, state_kept
 from jitkit.core.progress import Progress
 from jitkit.core.results import Evaluation
 from jitkit.core.state import find_state, metadata_of, state_of
-from jitkit.data.reading import load_data
 from jitkit.data.settings import recorded_reading
 from jitkit.data.sources import sources_of
 from jitkit.data.split import Data, Split
 from jitkit.inference.evaluation import measure_data
 from jitkit.inference.runtimes import Runtime, open_runtime
+from jitkit.inference.samples import read_samples
 from jitkit.modalities.options import Options, PreprocessOptions
 from jitkit.probing.inputs import GivenShapes, working_inputs
 from jitkit.probing.labelled import output_leaves
@@ -88,7 +88,8 @@ class _Side:
         except Exception as error:  # Stored code can raise anything.
             raise JitkitError(
                 f"{self.path} does not run on inputs like {spelled_inputs(inputs)}: {first_line(error)}\n"
-                "Both files must take the same inputs; give their shape with --input-shape."
+                "Both files must take the same inputs; give their shape with --input-shape. If one of them holds its "
+                "own preprocessing, give --data."
             ) from error
         return flat_outputs(output_leaves(outputs, state.loaded.signature.classes) if state else outputs)
 
@@ -116,10 +117,13 @@ def compare(
     else:
         # A record's columns choose what is read. Pixels stay as stored, since each file may turn them its own way.
         recorded = recorded_reading(metadata_of(_guide(sides)))
-        splits = load_data(data, **data_settings or {}, recorded=recorded if "input_kind" in recorded else {})
+        splits = read_samples(
+            data, progress, **data_settings or {}, recorded=recorded if "input_kind" in recorded else {}
+        )
         batches = _from_data(sides, splits, options, batch_size, progress)
-        results = [_evaluation(side, splits, options, batch_size, progress) for side in sides]
-        result = replace(result, evaluations=(results[0], results[1]))
+        if isinstance(splits, Data):
+            ours, theirs = (_evaluation(side, splits, options, batch_size, progress) for side in sides)
+            result = replace(result, evaluations=(ours, theirs))
     with ExitStack() as stack:
         for side in sides:
             stack.enter_context(evaluating(side.model))
@@ -201,7 +205,7 @@ def _made_up(sides: tuple[_Side, _Side], shapes: GivenShapes, seed: int) -> list
 
 
 def _from_data(
-    sides: tuple[_Side, _Side], data: Data, options: PreprocessOptions, batch_size: int, progress: Progress
+    sides: tuple[_Side, _Side], data: Data | Split, options: PreprocessOptions, batch_size: int, progress: Progress
 ) -> Iterator[_Pair]:
     *_, split = sources_of(data, batch_size).values()
     assert isinstance(split, Split)

@@ -62,9 +62,10 @@ def command(
     from jitkit.cli.console import Console
     from jitkit.core.atomic import check_writable
     from jitkit.core.state import state_of
+    from jitkit.data.settings import recorded_reading
+    from jitkit.inference.samples import read_samples
     from jitkit.model import load
     from jitkit.saving.weights import load_weights
-    from jitkit.shipping.feeding import read_samples
     from jitkit.shipping.rewriting import Shipped
     from jitkit.shipping.saving import save
     from jitkit_converters.formats import FORMATS
@@ -78,7 +79,7 @@ def command(
         findings += load_weights(model, weights, strict=not partial)
     output.show_findings(findings)
     console = Console()
-    samples = None if data is None else read_samples(model, data, console, **data_settings)
+    samples = data and read_samples(data, console, **data_settings, recorded=recorded_reading(state_of(model).metadata))
     saved = save(model, target, input_shapes=input_shape, data=samples, progress=console, **settings)
     losses = [finding for finding in saved.findings if finding.code == "precision_lost"]
     output.show_findings(finding for finding in saved.findings if finding not in losses)

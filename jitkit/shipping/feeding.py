@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress, Silent
 from jitkit.core.state import metadata_of
-from jitkit.data.reading import load_data
 from jitkit.data.settings import recorded_reading
-from jitkit.data.sources import DataLike, Source, sources_of, unlabelled
+from jitkit.data.sources import DataLike, Source, sources_of
 from jitkit.data.split import Split
 from jitkit.inference.evaluation import accumulate
+from jitkit.inference.samples import read_samples
 from jitkit.modalities.options import Options
 from jitkit.modalities.protocol import Inputs, Preprocessor
 from jitkit.tasks.binding import bind, infer_preprocessor
@@ -61,24 +61,10 @@ def _in_pieces(inputs: Inputs, size: int) -> list[Inputs]:
     return [rows(piece % length) for piece in torch.arange(-(-length // size) * size).split(size)]
 
 
-def read_samples(model: nn.Module, path: str | os.PathLike[str], progress: Progress, **settings: Any) -> DataLike:
-    """A data set, or else samples without labels, which are enough to calibrate on."""
-    settings["recorded"] = recorded_reading(metadata_of(model))
-    try:
-        return load_data(path, **settings)
-    except JitkitError as refusal:
-        try:
-            samples = unlabelled(path, **settings)
-        except JitkitError:
-            raise refusal from None
-        progress.warn(f"Using the {len(samples):,} samples of {path} without labels, because: {refusal}")
-        return samples
-
-
 def bind_data(model: nn.Module, data: DataLike, options: Options, progress: Progress) -> BoundData:
     """With a task where there are labels and the model predicts them."""
     if isinstance(data, str | os.PathLike):
-        data = read_samples(model, data, progress)
+        data = read_samples(data, progress, recorded=recorded_reading(metadata_of(model)))
     sources = list(sources_of(data, BATCH_SIZE).values())
     train, test, cause = sources[0], sources[-1], None
     if not isinstance(test, Split) or test.labels.numel() or len(test.columns) > 1:

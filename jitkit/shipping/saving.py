@@ -97,7 +97,14 @@ def save(
         if first.runtime not in (target.runtime, None):  # The stored graph is too old for its runtime's tools.
             how["rebuild"] = True
             first = saving.save(module, first.path, example_inputs, **how)
-        job = Rewriting(target, opened(first.path, target), bound, precision, example_inputs)
+        if preprocessor is not None and not first.runnable:
+            raise JitkitError(
+                f"{file.name} would take other inputs than the model, as its state is passed in or a number is fixed, "
+                "so no data can be fed to it. Leave out --data and --embed-preprocessing; int8 is then dynamic."
+            )
+        job = Rewriting(
+            target, opened(first.path, target), bound, precision, example_inputs if first.runnable else None
+        )
         if preprocessor is not None:
             found = {name: value for name, value in reading.items() if value is not None}
             set_metadata(job.source.model, replace(metadata_of(job.source.model), **preprocessor.config(), **found))

@@ -206,6 +206,20 @@ def test_samples_without_labels_calibrate_a_fixed_batch(tmp_path):
     source = mlp_file(tmp_path / "m.onnx", batch=3)
     result = run_json("convert", source, source, "--dtype", "int8", "--data", data, "--normalize", "unit")
     assert result["metrics"] is None and result["max_abs_diff"] < 0.2 and "QuantizeLinear" in operators(source)
+    compared = run_json("compare", mlp_file(tmp_path / "f.onnx"), source, "--data", data, "--tolerance", 0.2)
+    assert (compared["samples"], compared["metrics"]) == (20, [None, None]) and compared["max_abs_diff"] > 0
+
+
+def test_a_model_with_state_is_quantized_without_data_only(tmp_path):
+    class Smoothing(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(self.level.copy_(0.5 * self.level + x.mean(0)) + x)
+
+    model, x = Smoothing(8, 3), torch.rand(4, 8)
+    model.register_buffer("level", torch.zeros(8))
+    assert 0 < jitkit.save(model, tmp_path / "q.onnx", x, dtype="int8").max_abs_diff < 0.05
+    with pytest.raises(jitkit.JitkitError, match="its state is passed in"):
+        jitkit.save(model, tmp_path / "q.onnx", x, dtype="int8", data=(x, torch.arange(4) % 3))
 
 
 @pytest.mark.parametrize(
