@@ -5,6 +5,20 @@ import torch
 from torch import Tensor
 
 _LUMA = (0.299, 0.587, 0.114)
+_PIXEL_STATISTICS = (
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet
+    ((0.4815, 0.4578, 0.4082), (0.2686, 0.2613, 0.2758)),  # CLIP
+    ((0.4488, 0.4371, 0.4040), (1, 1, 1)),  # DIV2K
+    ((0.4850, 0.4580, 0.4076), (1, 1, 1)),  # Caffe's ImageNet
+)
+_NORMALIZERS = np.array(
+    [
+        form
+        for mean, std in np.array(_PIXEL_STATISTICS)
+        for form in (mean, std, 1 / std, mean / std, 255 * mean, 255 * std, 1 / (255 * std))
+        if np.ptp(form)
+    ]
+)
 _ROUNDING = 1e-2
 """Generous enough for bfloat16."""
 _SAMPLED = 64
@@ -15,6 +29,8 @@ _MOST_VALUES = 2**18
 def formula_of(tensor: Tensor) -> str | None:
     """What a tensor is by its values alone, wherever it is used."""
     values = tensor.squeeze()
+    if tensor.ndim > 2 and tensor.shape[1] == 1 and _is_difference_filter(tensor.flatten(1)):
+        return "an edge or pre-emphasis filter"
     if values.ndim == 1:
         return _vector_formula(_array(values))
     if values.ndim == 0 or not values.numel():
@@ -26,6 +42,8 @@ def formula_of(tensor: Tensor) -> str | None:
         return "a mel or other filter bank"
     if tensor.ndim > 2 and tensor.shape[1] == 1 and _is_one_filter(tensor.flatten(1)):
         return "one filter for all channels"
+    if _is_binary(rows):
+        return "a mask or adjacency matrix"
     is_colour = rows.shape == (3, 3) and any(_is_luma(_array(each)) for each in (rows[0], rows[:, 0]))
     return "a colour conversion" if is_colour else None
 
@@ -36,6 +54,34 @@ def is_ramp(tensor: Tensor) -> bool:
         return False
     steps = np.diff(_array(values))
     return bool(steps[0] and np.abs(steps - steps[0]).max() <= _ROUNDING * abs(steps[0]))
+
+
+def holds_bins(tensor: Tensor) -> bool:
+    """Whether the values could be the centres of a distribution's bins, evenly spaced or not."""
+    values = tensor.squeeze()
+    return is_ramp(values) or (values.ndim == 1 and len(values) >= 8 and bool((np.diff(_array(values)) > 0).all()))
+
+
+def is_meshgrid(tensor: Tensor) -> bool:
+    """Whether the values are coordinates: few different ones, evenly spaced along two axes."""
+    axes = [axis for axis, size in enumerate(tensor.shape) if size > 4]
+    if len(axes) != 2:
+        return False
+    values = _array(tensor)
+    is_even = all(np.abs(np.diff(values, 2, axis)).max() <= _ROUNDING * np.ptp(values) for axis in axes)
+    return is_even and 4 < len(np.unique(values)) <= sum(tensor.shape)
+
+
+def is_typed_in(tensor: Tensor) -> bool:
+    """Whether the values differ and have at most three decimals, as those of a configuration do."""
+    values = _array(tensor.flatten()[:_MOST_VALUES])
+    return bool(values.size and np.ptp(values) and (values.round(3).astype(np.float32) == values).all())
+
+
+def has_random_signs(tensor: Tensor) -> bool:
+    """Whether, as a scale, it is a layer's weight: a range is positive, and a change of direction repeats its size."""
+    values = _array(tensor.flatten()[:_MOST_VALUES])
+    return bool(min((values < 0).sum(), (values > 0).sum()) > len(values) / 8 and not is_typed_in(tensor))
 
 
 def is_diagonal(tensor: Tensor, grouped: bool) -> bool:
@@ -74,6 +120,10 @@ def _is_luma(values: np.ndarray) -> bool:
 def _vector_formula(values: np.ndarray) -> str | None:
     if _is_luma(values):
         return "a colour conversion"
+    if len(values) == 3 and any(
+        np.abs(np.abs(v) / _NORMALIZERS - 1).max(1).min() < 2e-3 for v in (values, values[::-1])
+    ):
+        return "the mean or deviation of a well-known image set"
     if len(values) < 4 or values.min() < -1e-6:
         return None
     if len(values) >= 8 and (values == np.arange(len(values))).all():
@@ -117,6 +167,17 @@ def _is_filter_bank(rows: Tensor) -> bool:
     first, last = inside.argmax(1), inside.shape[1] - inside[:, ::-1].argmax(1)
     in_order = all((np.diff(edge) >= 0).all() and edge[-1] > edge[0] for edge in (first, last))
     return bool(in_order and (last - first == inside.sum(1)).all())
+
+
+def _is_difference_filter(rows: Tensor) -> bool:
+    return is_typed_in(rows) and bool((rows.sum(1).abs() <= 0.05 * rows.abs().sum(1)).all())
+
+
+def _is_binary(rows: Tensor) -> bool:
+    """An identity is not counted, since layers start as one."""
+    if min(rows.shape) <= 4 or not all(((part == 0) | (part == 1)).all() for part in (rows[0], rows)):
+        return False
+    return max(rows.shape) < int(rows.count_nonzero()) < rows.numel()
 
 
 def _is_one_filter(rows: Tensor) -> bool:

@@ -10,12 +10,22 @@ from typing import TypeVar
 from torch import Tensor
 
 from jitkit_converters.errors import listed, printable
-from jitkit_converters.learned.patterns import formula_of, is_diagonal, is_ramp, is_regular
+from jitkit_converters.learned.patterns import (
+    formula_of,
+    has_random_signs,
+    holds_bins,
+    is_diagonal,
+    is_meshgrid,
+    is_regular,
+    is_typed_in,
+)
 from jitkit_converters.protocol import Finding
 
 K = TypeVar("K", bound=Hashable)
 
-_LEARNED_NAME = re.compile(r"(^|[./])(weight|bias|gamma|beta)(_?\d+|:0)?$|pos\w*_emb|token|layer_scale|logit_scale")
+_LEARNED_NAME = re.compile(
+    r"(^|[./])(weight|bias|gamma|beta)(_?\d+|:0)?$|_emb(ed(ding)?)?s?$|pos\w*_emb|token|layer_scale|logit_scale"
+)
 _FIXED_NAME = re.compile(r"(^|[._])(?<!log_)(std|mean|anchors?|priors?|strides?|grid|action)(_[a-z]+)?$")
 _LITERAL_NAME = re.compile(r"Constant(_\d+)?_output_0$|^val_\d+$")
 _INPUT, _OUTPUT = "normalization of the input", "scaling of the output"
@@ -35,7 +45,7 @@ class Kind(enum.Enum):
     SHIFT = enum.auto()
     JOIN = enum.auto()
     SQUASH = enum.auto()
-    """Tanh, sigmoid, softmax, exp or a clamp: what makes a layer's result an action, a size or a probability."""
+    """Tanh, sigmoid, softmax, exp, a clamp: what makes a layer's result an action, a size or a probability."""
     RECIPROCAL = enum.auto()
     VIEW = enum.auto()
     OTHER = enum.auto()
@@ -118,16 +128,17 @@ class _Analysis:
         self._raw = set(inputs)
         """The values that no learned layer has had a part in."""
         self._after: dict[Hashable, _After] = {}
+        self._held: dict[Hashable, str] = {}
 
     def fixed(self) -> dict[Hashable, str]:
-        held, learned = dict[Hashable, str](), set[Hashable]()
+        learned = set[Hashable]()
         for step in self._steps:
             active, stored = [value for value in step.inputs if value in self._varying], self._stored(step)
             raw, before = self._raw.issuperset(active), self._state_of(active, step)
             last = self._before_layers.isdisjoint(step.outputs)
             reason = self._judge(step, stored, before, raw, last) if stored else None
             if reason:
-                held |= dict.fromkeys(stored, reason)
+                self._held |= dict.fromkeys(stored, reason)
             else:
                 learned.update(stored)
             trains = not reason and any(key not in self._formulas for key in stored)
@@ -135,7 +146,7 @@ class _Analysis:
             if raw and not is_layer:
                 self._raw.update(step.outputs)
             self._after |= dict.fromkeys(step.outputs, self._state_after(step, active, stored, before, trains))
-        return {key: reason for key, reason in held.items() if key not in learned} | self._formulas
+        return {key: reason for key, reason in self._held.items() if key not in learned} | self._formulas
 
     def _stored(self, step: Step) -> list[Hashable]:
         return list(dict.fromkeys(key for value in step.inputs for key in self._origins.get(value, ())))
@@ -147,7 +158,7 @@ class _Analysis:
         if step.kind not in (Kind.LAYER, Kind.NORM) or not (stored := self._stored(step)):
             return step.kind is Kind.OPAQUE
         tensor = self._tensors[main := self._main(stored)]
-        is_simple = step.kind is Kind.LAYER and (is_ramp(tensor) or is_diagonal(tensor, step.grouped))
+        is_simple = step.kind is Kind.LAYER and (holds_bins(tensor) or is_diagonal(tensor, step.grouped))
         return main not in self._formulas and not is_simple
 
     def _state_of(self, active: list[Hashable], step: Step) -> _After:
@@ -178,9 +189,9 @@ class _Analysis:
     def _judge(self, step: Step, stored: list[Hashable], before: _After, raw: bool, last: bool) -> str | None:
         """Why the tensors of a step are fixed. It is `raw` before the first learned layer, `last` after the last."""
         tensor = self._tensors[main := self._main(stored)]
+        if step.kind in (Kind.LAYER, Kind.SCALE) and before is _After.SQUASH and holds_bins(tensor):
+            return _RAMP
         if step.kind is Kind.LAYER:
-            if is_ramp(tensor) and before is _After.SQUASH:
-                return _RAMP
             if raw != last and is_diagonal(tensor, step.grouped) and (raw or (tensor.ndim > 2 and len(tensor) <= 4)):
                 return _INPUT if raw else _OUTPUT
             return self._formulas.get(main)
@@ -191,18 +202,23 @@ class _Analysis:
             return _GRID if last and not raw and is_regular(tensor) else None
         if step.kind is Kind.OPAQUE or any(_LEARNED_NAME.search(str(key)) for key in stored):
             return None
-        if _holds_boxes(tensor) and is_regular(tensor):
+        if (_holds_boxes(tensor) and is_regular(tensor)) or is_meshgrid(tensor):
             return _GRID
+        if last and self._held.get(main) == _INPUT and not _is_neutral(tensor):
+            return _INPUT
         if before is _After.NORM or (step.kind is Kind.SHIFT and before in (_After.LAYER, _After.GAIN)):
             return None
         if last != raw and is_regular(tensor):
             return _INPUT if raw and step.kind is not Kind.JOIN else _GRID
         if step.kind not in (Kind.SCALE, Kind.SHIFT, Kind.DIVIDE) or raw == last:
             return None
+        if step.kind is Kind.SCALE and all(has_random_signs(self._tensors[key]) for key in stored):
+            return None
         if raw:
             return None if self._embeds_positions(step, tensor, before) else _INPUT
         decodes = before in (_After.SQUASH, _After.FIXED) or _FIXED_NAME.search(str(main))
-        return _OUTPUT if decodes or self._undoes_normalization(step, tensor, before) else None
+        is_configured = before is _After.BIAS and is_typed_in(tensor)
+        return _OUTPUT if decodes or is_configured or self._undoes_normalization(step, tensor, before) else None
 
     def _embeds_positions(self, step: Step, tensor: Tensor, before: _After) -> bool:
         if step.kind is not Kind.SHIFT or before is _After.FIXED or self._is_followed_by(step, Kind.SCALE, Kind.DIVIDE):

@@ -33,9 +33,11 @@ def test_formulas_are_told_from_learned_values(dtype):
     blur = torch.tensor([1.0, 2, 1]).outer(torch.tensor([1.0, 2, 1])).expand(4, 1, 3, 3)
     formulas = [fourier(16), fourier(400)[:, None], fourier(64).T, cosines, mel(8, 33), mel(80, 201).T, blur]
     formulas += [torch.hann_window(32), torch.arange(16.0).view(1, 16, 1, 1), 1e4 ** -torch.linspace(0, 1, 8)]
+    formulas += [torch.tensor([1.0, 2, 1]).outer(torch.tensor([1.0, 0, -1]))[None, None]]
+    formulas += [torch.tensor([103.939, 116.779, 123.68]), 1 / torch.tensor([0.229, 0.224, 0.225])]
     assert all(formula_of(each.to(dtype)) for each in formulas)
     generator = torch.Generator().manual_seed(0)
-    for shape in [(5, 4), (8,), (64, 64), (16, 1, 3, 3), (4096,), (3, 3)] * 10:
+    for shape in [(5, 4), (8,), (64, 64), (16, 1, 3, 3), (4096,), (3, 3), (3,)] * 10:
         noise = torch.randn(shape, generator=generator)
         for values in (noise, noise.relu(), (1 + 0.02 * noise).bfloat16(), torch.zeros(shape), torch.ones(shape)):
             assert formula_of(values.to(dtype)) is None
@@ -44,18 +46,30 @@ def test_formulas_are_told_from_learned_values(dtype):
 
 
 POSITIVE = np.array([0.3, 1.7, 2.9, 0.8], "f")
+SCALES, TYPED = np.sqrt(POSITIVE), np.array([0.1, 0.8, -1.5, 0.1], "f")
+RMS_NORM = "s = Mul(x, x) m = ReduceMean<axes=[2]>(s) r = Sqrt(m) i = Div(one, r) n = Mul(x, i)"
+LINEAR = "h = MatMul(x, w) a = Add(h, c)"
 
 
 @pytest.mark.parametrize(
     ("body", "tensors", "learned"),
     [
-        ("a = Mul(x, t) b = Add(a, u) y = MatMul(b, w)", {"t": (4,), "u": (4,)}, ""),
-        ("a = Add(x, u) b = Mul(a, t) y = MatMul(b, w)", {"t": (16, 4), "u": (16, 4)}, ""),
+        ("a = Mul(x, t) b = Add(a, u) y = MatMul(b, w)", {"t": SCALES, "u": (4,)}, ""),
+        ("a = Mul(x, t) b = Add(a, u) y = MatMul(b, w)", {"t": (16, 4), "u": (16, 4)}, "t u"),
+        (f"{RMS_NORM} b = Mul(n, t) y = MatMul(b, w)", {"one": np.float32(1), "t": SCALES}, "t"),
+        ("a = Sub(x, t) h = MatMul(a, w) b = Add(h, c) y = Add(b, t)", {"t": (4,), "c": (4,)}, "c"),
+        (f"{LINEAR} y = Add(a, t)", {"c": TYPED, "t": TYPED}, "c"),
+        (f"{LINEAR} y = Add(a, t)", {"c": (4,), "t": (4,)}, "c t"),
+        (f"{LINEAR} b = Softplus(a) y = Mul(b, t)", {"c": (4,), "t": SCALES}, "c"),
+        (f"{LINEAR} b = Tanh(a) y = Mul(b, t)", {"c": (4,), "t": SCALES * np.sign(TYPED)}, "c t"),
+        ("h = MatMul(x, w) a = Softmax(h) b = Mul(a, t) y = MatMul(b, w)", {"t": np.arange(4, dtype="f")}, ""),
+        ("h = MatMul(x, w) y = MatMul(t, h)", {"t": np.tri(16, dtype="f")}, ""),
+        ("a = Add(x, u) b = Mul(a, t) y = MatMul(b, w)", {"t": np.tile(SCALES, (16, 1)), "u": (16, 4)}, ""),
         ("a = MatMul(x, t) b = Add(a, u) y = MatMul(b, w)", {"t": np.diag(POSITIVE), "u": (4,)}, ""),
-        ("a = Mul(x, x) b = Log(a) c = Mul(b, t) y = MatMul(c, w)", {"t": (4,)}, ""),
+        ("a = Mul(x, x) b = Log(a) c = Mul(b, t) y = MatMul(c, w)", {"t": SCALES}, ""),
         ("a = Add(x, t) y = MatMul(a, w)", {"t": (1, 16, 4)}, "t"),
         ("m = ReduceMax(x) a = Div(x, m) b = Mul(a, t) c = Add(b, u) y = MatMul(c, w)", {"t": (4,), "u": (4,)}, "t u"),
-        ("h = MatMul(x, w) a = Tanh(h) b = Mul(a, t) y = Add(b, u)", {"t": (4,), "u": (4,)}, ""),
+        ("h = MatMul(x, w) a = Tanh(h) b = Mul(a, t) y = Add(b, u)", {"t": SCALES, "u": (4,)}, ""),
         ("h = MatMul(x, w) a = Tanh(h) b = Mul(a, t) y = MatMul(b, u)", {"t": (4,), "u": (4, 4)}, "t u"),
         ("h = MatMul(x, w) a = Add(h, c) b = Mul(a, t) y = Add(b, u)", {"c": (4,), "t": POSITIVE, "u": (4,)}, "c"),
         ("h = MatMul(x, w) y = Mul(h, t)", {"t": np.tile(POSITIVE, (16, 1))}, ""),
@@ -68,6 +82,14 @@ def test_place_and_values_decide_what_trains_in_onnx(tmp_path, body, tensors, le
     assert trained(model) == {"w", *learned.split()}
     for name in dict(model.named_parameters()).keys() - trained(model):
         assert f" {name}" in messages(model)["held_fixed"]
+
+
+def test_a_grid_between_layers_stays_fixed_and_a_finding_names_the_inputs_mean(tmp_path):
+    body = "a = Sub(x, mean) h = MatMul(a, w) b = Relu(h) c = Add(b, grid) y = MatMul(c, w)"
+    grid = np.stack(np.meshgrid(*[np.linspace(-1, 1, 6, dtype="f")] * 2))
+    tensors = {"w": (6, 6), "mean": (6,), "grid": grid}
+    model = jitkit.load(write_model(tmp_path, f"g (float[2,6,6] x) => (float[2,6,6] y) {{ {body} }}", tensors))
+    assert trained(model) == {"w"} and "mean" in messages(model)["constants_left_out"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ _OPERATORS = {
     Kind.DIVIDE: "Div",
     Kind.SHIFT: "Add Sub Sum QLinearAdd",
     Kind.JOIN: "Concat QLinearConcat ScatterND",
-    Kind.SQUASH: "Tanh Sigmoid Softmax Exp Clip Softsign HardSigmoid QLinearSigmoid QLinearSoftmax",
+    Kind.SQUASH: "Tanh Sigmoid Softmax Exp Clip Softplus Softsign HardSigmoid QLinearSigmoid QLinearSoftmax",
     Kind.RECIPROCAL: "Reciprocal",
     Kind.LOOKUP: "Gather GatherElements GatherND",
     Kind.NORM: "BatchNormalization InstanceNormalization GroupNormalization LayerNormalization RMSNormalization "
@@ -37,10 +37,10 @@ def steps_of(graph: Graph, varying: set[str]) -> Iterator[Step]:
 
 def _kind(node: Node, varying: set[str]) -> Kind:
     kind, operator = _KINDS.get(node.op_type), node.operator
-    if kind is Kind.LOOKUP and node.inputs[0] in varying:
+    if (kind is Kind.LOOKUP or node.op_type == "Pow") and node.inputs[0] in varying:
         return Kind.VIEW
-    if node.op_type == "Pow" and node.inputs[0] in varying:
-        return Kind.VIEW
+    if kind is Kind.DIVIDE and node.inputs[0] not in varying:  # How exporters spell rsqrt.
+        return Kind.RECIPROCAL
     has_weights = operator is not None and bool(operator.weights or operator.learned)
     is_layer = has_weights or any(operand.is_weight for operand in quantized.operands(node).values())
     return kind or (Kind.LAYER if is_layer else Kind.OTHER)

@@ -69,7 +69,7 @@ class Roles:
     fixed: Mapping[str, str]
     """Those of `weights` that do not look learned after all, each with what it seems to be."""
     left_out: tuple[str, ...]
-    """Grids and strides that are constants, though they are used as weights are."""
+    """Grids, masks, means and divisors, which are constants though they are used as weights are."""
 
 
 def roles_of(graph: Graph, tensors: Mapping[str, Tensor], takes_images: bool) -> Roles:
@@ -98,11 +98,11 @@ def roles_of(graph: Graph, tensors: Mapping[str, Tensor], takes_images: bool) ->
                 qparams[name] = found
         elif uses[name] & (Use.WEIGHT | Use.LOOKED_UP) and tensor.itemsize == 1 and tensor.dtype != torch.bool:
             packed.append(name)
-    loose = [
-        name for name, tensor in tensors.items() if uses[name] & (Use.ADDED | Use.MULTIPLIED) and _is_float(tensor)
-    ]
-    left_out = [name for name in loose if _is_coordinates(tensors[name]) and name not in weights]
     varying = graph.varying()
+    arithmetic = [node for node in graph.walk() if node.op_type in ("Add", "Sub", "Mul", "Div") and node.key in varying]
+    loose = {name for name in tensors if uses[name] & (Use.ADDED | Use.MULTIPLIED)}
+    loose = loose.union(*(node.inputs for node in arithmetic if not is_quantized)).difference(weights)
+    left_out = [name for name, tensor in tensors.items() if name in loose and _is_float(tensor) and tensor.numel() > 1]
     values = {
         name: qparams[name].to_floats(candidates[name]) if name in qparams else candidates[name] for name in weights
     }
