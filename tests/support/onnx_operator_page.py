@@ -37,7 +37,8 @@ of an input is an error at the call.
 
 ## Limits of all operators
 
-- Graph inputs and outputs cannot be strings or have fewer than 8 bits. Stored 4-bit and 2-bit tensors are read.
+- Graph inputs and outputs cannot have fewer than 8 bits, or be strings other than class labels.
+- Stored 4-bit and 2-bit tensors are read.
 - Comparing or dividing uint64 values from 2^63 on is an error.
 - Random operators draw from torch's generator: `torch.manual_seed` fixes them, and their `seed` attribute does not.
 - Quantized operators pass the gradient straight through the rounding, and stop it where a value is clipped.

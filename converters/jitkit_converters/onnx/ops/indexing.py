@@ -26,6 +26,11 @@ def backward_end(end: int) -> int:
     return -_TO_THE_END if isinstance(end, int) and end in (2**31 - 1, 2**63 - 1) else end
 
 
+def _in_range(bound: int) -> int:
+    # A symbolic size is left alone: torch 2.11 cannot prove that the maximum equals it.
+    return max(bound, -_TO_THE_END) if isinstance(bound, int) else bound
+
+
 @op("Slice", since=10, static=(1, 2, 3, 4))
 def slice_of(x: Tensor, starts: list[int], ends: list[int], axes: Ints = None, steps: Ints = None) -> Tensor:
     starts = listed(starts)
@@ -37,7 +42,7 @@ def slice_of(x: Tensor, starts: list[int], ends: list[int], axes: Ints = None, s
             end = min(max(end + size if end < 0 else end, -1), size - 1)
             x, start, end, step = x.flip(axis), size - 1 - start, size - 1 - end, -step
         unbounded = isinstance(end, int) and end >= _TO_THE_END
-        part = slice(max(start, -_TO_THE_END), None if unbounded else max(end, -_TO_THE_END), min(step, 2**31))
+        part = slice(_in_range(start), None if unbounded else _in_range(end), min(step, 2**31))
         x = x[(slice(None),) * (axis + x.ndim if axis < 0 else axis) + (part,)]
     return x
 

@@ -10,6 +10,7 @@ from jitkit_converters.onnx.reader import read
 from tests.support.onnx_samples import assert_equals_onnxruntime, model_from, take_step, write_model, written
 
 ONE, ONES, ZEROS = np.float32(1), np.ones(4, "f"), np.zeros(4, "f")
+PENALTY = np.float32(-99)
 ANGLES = np.arange(8)[:, None] / 100 ** np.linspace(0, 1, 2)
 BATCH_NORM = {"s": (4,), "b": (4,), "m": (4,), "v": ONES * 2}
 
@@ -39,7 +40,7 @@ def codes(loaded):
         ("c = Less(x, h) y = Where(c, t, h)", {"t": (4,)}, True),
         ("c = Less(x, h) u = Expand(t, s) y = Where(c, h, u)", {"t": (1, 1, 4), "s": [2, 8, 4]}, True),
         ("c = Less(x, h) y = Where(c, t, h)", {"t": ZEROS}, False),
-        ("c = Less(x, h) u = Mul(t, k) y = Where(c, u, h)", {"t": ONES, "k": -99 * ONE}, False),
+        ("c = Less(x, h) u = Mul(t, k) y = Where(c, u, h)", {"t": ONES, "k": PENALTY}, False),
         ("c = Less(x, h) u = Where(c, t, x) y = Add(u, h)", {"t": (4,)}, False),
         ("y = Add(h, t)", {"t": np.float32(1e-5)}, False),
         ("y = Mul(h, t)", {"t": (1,)}, False),
@@ -51,7 +52,7 @@ def codes(loaded):
         ("y = Add(h, t)", {"t": np.array([0, -np.inf, 0, 0], "f")}, False),
         ("y = Add(h, t)", {"t": np.hstack([np.sin(ANGLES), np.cos(ANGLES)]).astype("f")}, False),
         ("y = Mul(h, t)", {"t": np.hstack([np.cos(ANGLES)] * 2).astype("f")}, False),
-        ("u = Sub(k, t) v = Mul(u, m) y = Add(h, v)", {"t": np.tri(8, 4, dtype="f"), "k": ONE, "m": -99 * ONE}, False),
+        ("u = Sub(k, t) v = Mul(u, m) y = Add(h, v)", {"t": np.tri(8, 4, dtype="f"), "k": ONE, "m": PENALTY}, False),
         ("i = ArgMax<axis=2, keepdims=0>(h) y = Gather(t, i)", {"t": np.sin(ANGLES).astype("f")}, False),
         ("y = Resize(h, , t)", {"t": np.array([1, 1, 2], "f")}, False),
         ("u = Sub(h, t) y = Div(u, d)", {"t": (4,), "d": ONES * 2}, False),
