@@ -22,10 +22,9 @@ from jitkit_converters.onnx.export.dropout import spell_out_active_dropout, swit
 from jitkit_converters.onnx.export.opsets import EXPORTED, lower
 from jitkit_converters.onnx.export.portability import omit_usual_beta, pool_by_mean
 from jitkit_converters.onnx.export.translations import translations_for
+from jitkit_converters.onnx.file.ir_models import values_of, write_model
 from jitkit_converters.protocol import ExportOptions, Finding
 from jitkit_converters.torch_compat import MappingKey, tree_flatten_with_path, type_promotion_without_new_symbols
-
-_LARGEST_INLINE = 2**31 - 2**26  # Protobuf's limit, less room for the graph.
 
 
 def write(capture: Capture, path: Path, options: ExportOptions) -> list[Finding]:
@@ -46,7 +45,7 @@ def write(capture: Capture, path: Path, options: ExportOptions) -> list[Finding]
         _name_interface(model, capture)
     # The exporter's notes hold stack traces, with paths of this machine.
     passes.ClearMetadataAndDocStringPass()(model)
-    for value in _values(model):
+    for value in values_of(model):
         value.metadata_props.clear()
     model.metadata_props.clear()
     model.metadata_props.update(options.notes)
@@ -59,8 +58,7 @@ def write(capture: Capture, path: Path, options: ExportOptions) -> list[Finding]
 
 
 def _save_checked(model: ir.Model, path: Path) -> None:
-    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
-    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if size > _LARGEST_INLINE else None)
+    write_model(model, path)
     try:
         onnx.checker.check_model(path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -110,14 +108,6 @@ def _tidy_around_weights(model: ir.Model, names: Iterable[str]) -> None:
             graph.register_initializer(weight)
 
 
-def _values(model: ir.Model) -> list[ir.Value]:
-    return [
-        value
-        for graph in model.graphs()
-        for value in (*graph.inputs, *graph.initializers.values(), *(each for node in graph for each in node.outputs))
-    ]
-
-
 def _name_interface(model: ir.Model, capture: Capture) -> None:
     graph, example = model.graph, capture.example
     inputs = _leaf_names(dict(zip(example.names, example.inputs, strict=True)), "")
@@ -127,7 +117,7 @@ def _name_interface(model: ir.Model, capture: Capture) -> None:
         outputs = list(example.output_names)
     if len(inputs) != len(graph.inputs) or len(outputs) != len(graph.outputs):
         raise CaptureError("it takes or returns something that is neither a tensor nor a number.")
-    values = _values(model)
+    values = list(values_of(model))
     interface = [*graph.inputs, *graph.outputs]
     others = {value.name: value for value in values if value not in interface}
     taken = {str(name) for name in capture.program.state_dict}

@@ -15,7 +15,7 @@ from jitkit_converters.onnx.passes.graph import Graph, Node
 from jitkit_converters.protocol import Finding, Signature
 
 HALVES = (torch.float16, torch.bfloat16)
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
 _NAMES_SHOWN = 4
 _FEW_ROUNDINGS = 16
 
@@ -78,7 +78,7 @@ def _widen_node(node: Node) -> list[Node]:
     attributes = {
         name: _widen(value) if isinstance(value, Tensor) else value for name, value in node.attributes.items()
     }
-    for name in _TYPE_ATTRIBUTES:
+    for name in TYPE_ATTRIBUTES:
         if attributes.get(name) in (TensorProto.FLOAT16, TensorProto.BFLOAT16, "FLOAT16"):
             attributes[name] = TensorProto.FLOAT
     return [replace(node, attributes=attributes)]

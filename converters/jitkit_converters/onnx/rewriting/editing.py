@@ -1,7 +1,7 @@
 """Opening, editing and writing a whole model. Its file is one that jitkit has just written and verified."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ from jitkit_converters.export.errors import first_line
 from jitkit_converters.export.names import unused
 from jitkit_converters.onnx.export.portability import omit_usual_beta
 from jitkit_converters.onnx.file import protos
+from jitkit_converters.onnx.file.ir_models import values_of, write_model
 from jitkit_converters.onnx.ops.dtypes import from_numpy, to_numpy
 
-_LARGEST_INLINE = protos.MAX_FILE_BYTES - 2**26
 _FIRST_IR_WITHOUT_WEIGHT_INPUTS = 4
 _MAP_TYPE = "~map"
 """onnx-ir has no type for maps, which skl2onnx's classifiers return, so a note on the value holds it meanwhile."""
@@ -48,18 +48,13 @@ def save(model: ir.Model, path: Path) -> None:
     passes.RemoveUnusedOpsetsPass()(model)
     passes.TopologicalSortPass()(model)
     passes.NameFixPass()(model)
-    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if is_large(model) else None)
+    write_model(model, path)
     if any(_MAP_TYPE in value.metadata_props for value in values_of(model)):
         proto = protos.parse(path)
         for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
             if value.metadata_props and value.metadata_props[-1].key == _MAP_TYPE:
                 value.type.ParseFromString(bytes.fromhex(value.metadata_props.pop().value))
         path.write_bytes(proto.SerializeToString())
-
-
-def is_large(model: ir.Model) -> bool:
-    stored = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
-    return sum(tensor.nbytes for tensor in stored if tensor is not None) > _LARGEST_INLINE
 
 
 def at_least(model: ir.Model, opset: int, purpose: str) -> ir.Model:
@@ -81,11 +76,6 @@ def at_least(model: ir.Model, opset: int, purpose: str) -> ir.Model:
 
 def nodes_of(model: ir.Model) -> list[ir.Node]:
     return list(ir.traversal.RecursiveGraphIterator(model.graph))
-
-
-def values_of(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
-        yield from (*graph.inputs, *graph.initializers.values(), *(each for node in graph for each in node.outputs))
 
 
 def stored(value: ir.Value | None) -> Tensor | None:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
 
 from jitkit_converters.errors import listed
+from jitkit_converters.onnx.file.ir_models import values_of
 from jitkit_converters.onnx.rewriting import editing
 from jitkit_converters.onnx.rewriting.calibration import Feed, ranges_of
 from jitkit_converters.onnx.rewriting.layers import matching, named
@@ -26,7 +27,7 @@ def to_float16(
     kept.update(node for node in model.graph if str(node.name).startswith(PREFIX))
     editing.save(model, source)
     ranges = ranges_of(source, feeds) if feeds else {}
-    wide = {value for value in editing.values_of(model) if _overflows(value, ranges.get(str(value.name), ()))}
+    wide = {value for value in values_of(model) if _overflows(value, ranges.get(str(value.name), ()))}
     nodes = [node for node in editing.nodes_of(model) if not wide.isdisjoint((*node.inputs, *node.outputs))]
     # The converter puts the casts around a node that it leaves out into the main graph, wherever that node lies.
     nested = {node.op_type for node in editing.nodes_of(model) if node.graph is not model.graph}
@@ -36,6 +37,10 @@ def to_float16(
         op_block_list=[name for name in DEFAULT_OP_BLOCK_LIST if name not in nested],
         node_block_list=[node.name for node in (*kept, *nodes)],
     )
+    # onnxruntime 1.27 writes a value's cast once for each float32 node that reads it.
+    distinct = list({tuple(node.output): node for node in halved.graph.node}.values())
+    del halved.graph.node[:]
+    halved.graph.node.extend(distinct)
     onnx.save(halved, scratch / "half.onnx", save_as_external_data=True)
     result = editing.load(scratch / "half.onnx")
     _drop_round_trips(result)

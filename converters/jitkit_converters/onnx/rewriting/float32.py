@@ -14,15 +14,16 @@ from onnx_ir.passes import common as passes
 from torch import Tensor
 
 from jitkit_converters.errors import listed
+from jitkit_converters.onnx.file.ir_models import values_of
 from jitkit_converters.onnx.ops.dtypes import integer_range, torch_dtype, widen
 from jitkit_converters.onnx.ops.microsoft_quantization import dequantize_n_bits
 from jitkit_converters.onnx.ops.quantization import dequantize_linear, quantize_linear
 from jitkit_converters.onnx.passes.graph import VIEWS
-from jitkit_converters.onnx.rewriting.editing import Editor, is_stored, nodes_of, stored, values_of
+from jitkit_converters.onnx.passes.plan import TYPE_ATTRIBUTES
+from jitkit_converters.onnx.rewriting.editing import Editor, is_stored, nodes_of, stored
 from jitkit_converters.protocol import Finding
 
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
 _MOVES_VALUES = VIEWS | {
     "Gather",
     "GatherElements",
@@ -69,7 +70,7 @@ def _widen(model: ir.Model) -> None:
         value.dtype = ir.DataType.FLOAT
     for node in nodes_of(model):
         for name, attribute in list(node.attributes.items()):
-            if name in _TYPE_ATTRIBUTES and attribute.value in others:
+            if name in TYPE_ATTRIBUTES and attribute.value in others:
                 node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
             elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in others:
                 node.attributes[name] = ir.AttrTensor(name, _widened(attribute.value))

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnxruntime.quantization import QuantType, quantize_dynamic, quantize_static
 
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.onnx.file.ir_models import is_large
 from jitkit_converters.onnx.rewriting import editing
 from jitkit_converters.onnx.rewriting.calibration import Feed, Reader
 from jitkit_converters.onnx.rewriting.layers import CONVOLUTIONS, PRODUCTS, folded, matching, weight_of
@@ -37,7 +38,8 @@ def to_int8(
     # The calibrator sees neither into subgraphs nor into recurrent and fused layers.
     static = [node for node in layers if feeds and node.op_type in CALIBRATED and node.graph is model.graph]
     dynamic = [node for node in layers if node not in static]
-    source, large = scratch / "float.onnx", editing.is_large(model)
+    _untie_weights(model, transpose=bool(dynamic))
+    source, large = scratch / "float.onnx", is_large(model)
     editing.save(model, source)
     if static:
         nodes = _with_those_between(model, static, kept)
@@ -74,10 +76,38 @@ def to_int8(
     return editing.load(source), [Finding("dynamic_convolutions", message)] if convolves and not feeds else []
 
 
+def _untie_weights(model: ir.Model, transpose: bool) -> None:
+    """Give each way of reading a weight its own copy: the quantizer takes the first reader's axis for all of them.
+
+    With `transpose`, no Gemm keeps `transB`. The dynamic quantizer would transpose in place, once for each reader.
+    """
+    editor, copies = editing.Editor(model), dict[tuple[ir.Value, object], ir.Value]()
+    for node in editing.nodes_of(model):
+        if (weight := weight_of(node)) is None or weight.const_value is None or node.graph is not model.graph:
+            continue
+        key, turns = (weight, _way(node)), transpose and node.attributes.get_int("transB")
+        if key not in copies and (turns or len(set(map(_way, weight.consumers()))) > 1):
+            values = weight.const_value.numpy()
+            copies[key] = editor.constant(values.T if turns else values, f"{weight.name}_{node.op_type}")
+        if key in copies:
+            node.replace_input_with(node.inputs.index(weight), copies[key])
+        if turns:
+            del node.attributes["transB"]
+    for (old, _), new in copies.items():
+        if not old.uses() and old.is_initializer():
+            new.name = model.graph.initializers.pop(str(old.name)).name
+
+
+def _way(reader: ir.Node) -> tuple[str, bool]:
+    return reader.op_type, bool(reader.attributes.get_int("transB"))
+
+
 def _is_quantizable(node: ir.Node) -> bool:
-    """The quantizer looks for a weight in the node's own graph."""
-    weight = weight_of(node)
-    return weight is not None and weight.graph is node.graph
+    """The quantizer looks for a weight in the node's own graph. Products must be unscaled, and by a matrix."""
+    if (weight := weight_of(node)) is None or weight.graph is not node.graph:
+        return False
+    is_scaled = any(node.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta"))
+    return node.op_type not in PRODUCTS or (len(weight.shape or ()) == 2 and not is_scaled)
 
 
 def _with_those_between(model: ir.Model, layers: Sequence[ir.Node], kept: set[ir.Node]) -> set[ir.Node]:
