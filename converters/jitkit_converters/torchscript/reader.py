@@ -72,7 +72,7 @@ def make_plan(stored: Contents, storages: dict[str, Tensor]) -> Plan:
         raise Fault("its outermost object is no module")
     dtypes = _float_dtypes(contents)
     dtype, halves = next(iter(dtypes), torch.float32), [each for each in dtypes if each in HALVES]
-    repairs = plan_repairs(program, {CODES[each] for each in (dtype, *halves)}, dtype in HALVES, contents)
+    repairs = plan_repairs(contents, {CODES[each] for each in (dtype, *halves)}, dtype in HALVES)
     constants = plan_constants(contents, storages)
     batch = find_batch_literals(program, traced_batch_size(traced_inputs(contents)))
     outputs = find_output_sizes(program, root)
@@ -162,6 +162,7 @@ def _load(plan: Plan, stored: Contents, storages: dict[str, Tensor]) -> Loaded:
         matches,
         None if contents is stored else stored,
         kept=unheld_storages(contents, stored, plan.constants, matches, storages),
+        traced_in_eval={source.qualname for source in plan.repairs.traced_in_eval},
     )
     return Loaded(module, source_file=source_file, **fields)  # type: ignore[arg-type]
 

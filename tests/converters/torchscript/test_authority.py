@@ -45,6 +45,22 @@ def test_code_that_ignores_samples_is_run_on_each(crafted):
     assert_close(model(x), -x)
 
 
+def test_without_recorded_inputs_nothing_shows_that_mixed_rows_are_samples(crafted):
+    model = jitkit.load(crafted("return torch.sub(x, torch.mean(torch.view(x, [1, -1]), [1]))"))
+    assert_close(model(x := torch.randn(4, 6)), x - x.mean())
+
+
+def test_the_stand_in_keeps_a_trace_of_eval_mode_so_whatever_mode_is_stored(crafted):
+    x = torch.randn(4, 6)
+    assert_close(jitkit.jit.load(crafted("return torch.dropout(x, 0.5, False)", training=True))(x), x)
+
+
+def test_a_list_that_is_only_reversed_is_state(crafted):
+    model = jitkit.load(crafted("torch.reverse(self.g)\nreturn torch.mul(x, self.g[0])", attributes={"g": [1.0, 2.0]}))
+    assert [model(torch.ones(1, 1)).item() for _ in range(3)] == [2, 1, 2]
+    assert "stateful" in [finding.code for finding in model.findings]
+
+
 def test_a_bare_signal_is_filtered_along_time_also_in_onnx(shared, tmp_path):
     model, x = jitkit.load(shared / "traps" / "bare_signal.pt"), torch.randn(50)
     expected = torch.conv1d(x[None], model.taps.weight, model.taps.bias, padding=2)[0]

@@ -13,7 +13,6 @@ from jitkit_converters.torchscript.file.stored import StoredObject
 from jitkit_converters.torchscript.file.syntax import (
     Class,
     Function,
-    Program,
     Use,
     argument,
     attribute_of,
@@ -38,6 +37,8 @@ class Repairs:
     edits: dict[str, list[tuple[ast.expr, str]]] = field(default_factory=lambda: defaultdict(list))
     """By entry, the changes to the stored code without which a saved file would stay in training mode."""
     follows_mode: bool = False
+    traced_in_eval: set[Class] = field(default_factory=set)
+    """The classes whose code had eval mode fixed, whatever mode the file stores."""
     left_on: bool = False
     """Whether a dropout is on in a trace of eval mode."""
     devices: set[str] = field(default_factory=set)
@@ -84,9 +85,9 @@ def is_frozen(source: Class) -> bool:
     return source.kind == "module" and "training" not in source.attributes and "__buffers__" in source.lists
 
 
-def plan_repairs(program: Program, following: Collection[int], widened: bool, contents: Contents) -> Repairs:
+def plan_repairs(contents: Contents, following: Collection[int], widened: bool) -> Repairs:
     """`following` are the dtypes that become the module's own; `widened` says that it is stored in half precision."""
-    repairs = Repairs()
+    repairs, program = Repairs(), contents.program
     for _, function in program.all_functions():
         _repair_devices(repairs, function)
         for use in function.uses:
@@ -209,6 +210,8 @@ class _Modes:
             self.repairs.follows_mode |= matters
             if matters and literal_of(node):
                 self._edit(node, "False")
+            elif matters:
+                self.repairs.traced_in_eval.add(self.source)
 
     def _edit(self, node: ast.expr, text: str) -> None:
         self.repairs.edits[self.method.file].append((node, text))
