@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import FunctionType
 from typing import Any
 
@@ -75,7 +75,8 @@ def apart_from_threads(module: nn.Module) -> nn.Module:
     functions = (isinstance(value, FunctionType) for part in parts for value in vars(part).values())
     if threading.active_count() == 1 or any(map(has_hooks, parts)) or any(functions):
         return module
-    with suppress(Exception):  # A user's module may hold anything.
+    state = find_state(module)
+    with suppress(Exception), state.lock if state else nullcontext():  # A user's module may hold anything.
         return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
     return module
 
