@@ -16,19 +16,19 @@ from torch import Tensor
 
 from jitkit.data import folders
 from jitkit.data.annotations.reading import read_annotated, read_annotation_file
-from jitkit.data.arrays import arrays_in, read_arrays, read_unlabelled
+from jitkit.data.arrays.named import columns_of
+from jitkit.data.arrays.reading import arrays_in, read_arrays, read_unlabelled
 from jitkit.data.class_lists import distinct
-from jitkit.data.detection import ARRAY_KINDS, Kind, kind_of
+from jitkit.data.either_way import Splits, either_way
+from jitkit.data.file_kinds import ARRAY_KINDS, Kind, kind_of
+from jitkit.data.image_labels.reading import label_tables, read_labelled_files
 from jitkit.data.image_pairs import read_image_pairs
 from jitkit.data.images import ArrayImages
 from jitkit.data.joined import JoinedImages
-from jitkit.data.labelled_files import label_tables, read_labelled_files
 from jitkit.data.labels import RawSplit, encode_labels, text_of
-from jitkit.data.named_arrays import columns_of
 from jitkit.data.naming import Entry, Name, one_dataset, parse_name
 from jitkit.data.pictures import is_image_file, read_image_files
 from jitkit.data.pixels import are_pixels
-from jitkit.data.readings import Splits, either_way
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import Data, Images, Split
 from jitkit.data.streams import READABLE

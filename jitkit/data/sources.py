@@ -14,16 +14,16 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from jitkit.core.metadata import ModelMetadata
-from jitkit.data.arrays import arrays_in, hold_pixels, read_array
+from jitkit.data.arrays.named import columns_of, read_inputs
+from jitkit.data.arrays.reading import arrays_in, hold_pixels, read_array
 from jitkit.data.columns import joined_columns
-from jitkit.data.detection import kind_of
+from jitkit.data.either_way import Splits, either_way
+from jitkit.data.file_kinds import kind_of
 from jitkit.data.images import ArrayImages
 from jitkit.data.joined import JoinedImages
 from jitkit.data.loader import Loader
-from jitkit.data.named_arrays import columns_of, read_inputs
 from jitkit.data.pixels import are_pixels
 from jitkit.data.reading import existing, is_table, load_data, load_images, named_arrays, table_files
-from jitkit.data.readings import Splits, either_way
 from jitkit.data.settings import DataSettings, recorded_reading
 from jitkit.data.split import IMAGE, Column, Data, Images, Split, without_labels
 from jitkit_converters.errors import JitkitError

@@ -12,19 +12,26 @@ from typing import Any
 import numpy as np
 
 from jitkit.data.columns import joined_columns
-from jitkit.data.image_tables import ImageTable
+from jitkit.data.either_way import Splits, either_way
 from jitkit.data.images import square_side
 from jitkit.data.labels import RawSplit, encode_labels, number_in
-from jitkit.data.named_columns import column_called, header_of, names_an_identifier, parts_of, samples_of, unclear_label
 from jitkit.data.naming import names_a_label, pattern_of
 from jitkit.data.pixels import are_pixels, names_pixels, rows_are_pixels
-from jitkit.data.readings import Splits, either_way
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import Header, Split, without_labels
 from jitkit.data.streams import translate_io_errors
 from jitkit.data.tables.csv import is_packed
 from jitkit.data.tables.frames import Frame
+from jitkit.data.tables.image_rows import ImageTable
 from jitkit.data.tables.mixed import MixedTable
+from jitkit.data.tables.named_columns import (
+    column_called,
+    header_of,
+    names_an_identifier,
+    parts_of,
+    samples_of,
+    unclear_label,
+)
 from jitkit.data.tables.typed import frame_of, typed_file, typed_object
 from jitkit_converters.errors import JitkitError
 

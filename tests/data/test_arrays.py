@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from jitkit.data.idx import read_idx
+from jitkit.data.arrays.idx import read_idx
 from jitkit.data.reading import from_arrays, load_data, load_images
 from jitkit_converters.errors import JitkitError
 from tests.support.data_samples import (

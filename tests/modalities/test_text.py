@@ -61,6 +61,11 @@ def test_an_encoder_becomes_a_classifier_that_onnxruntime_runs_at_any_length(tmp
         assert [each.score for each in predictions] == pytest.approx(scores.softmax(1).amax(1).tolist(), 1e-4)
 
 
+def test_texts_and_files_do_not_mix(tmp_path):
+    with pytest.raises(jitkit.JitkitError, match="no file called 'typo'"):
+        jitkit.preprocess("encoder/model.onnx", [tmp_path / "pairs.csv", "typo"])
+
+
 def test_a_pair_is_matched_by_name_and_gives_values(tmp_path):
     run_json("train", "encoder/model.onnx", "pairs.csv", "-o", "t.onnx", "--new-head", "--epochs", 1)
     pairs = [("my card", "the fee is not cash"), ("why login", "pin")]

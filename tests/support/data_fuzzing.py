@@ -1,22 +1,27 @@
 """Data files and lists of layers, damaged at random: each must give a result or a JitkitError."""
 
 import gzip
+import json
 import random
 import re
 import tempfile
 import traceback
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
+import jitkit
 from jitkit.builder.building import plan_of
 from jitkit.builder.parsing import PRESETS, SETTINGS
+from jitkit.core.progress import Silent
+from jitkit.data.boxes import BOXES
 from jitkit.data.masks import MASK
 from jitkit.data.reading import load_data, load_images
 from jitkit.data.tokenizer import Tokenizer
+from jitkit.modalities.configuration import class_lists
 from jitkit_converters.errors import JitkitError
 from tests.support.data_samples import (
     csv_rows,
@@ -49,6 +54,24 @@ WORDS = [
     *("x", "=", ",", "same", "lenet", "\u00b2", "\u0663", "\0", "\x1b[31m"),
     "",
 ]
+LABELS = [
+    ("l.csv", "file,label,split\nimages/1.png,cat,train\n2.png,dog,test\n"),
+    ("l.csv", 'image;price\n1.png;"1.200,5"\n2.png;$7\n'),
+    ("l.csv", "filename, cat, dog\n1.png, 1, 0\n2.png, 1, 1\n"),
+    ("l.jsonl", '{"file": "1.png", "tags": ["a", "b"]}\n{"file": "2.png", "tags": ["a"]}\n'),
+]
+MODEL = Path(__file__).parents[2] / "fixtures/onnx/cnn_dynamic.onnx"
+PROCESSOR = {"size": {"shortest_edge": 20}, "crop_size": 16, "image_mean": [0.4], "image_std": 2, "rescale_factor": 0.1}
+TIMM = {
+    "id2label": {"0": "a", "1": "b"},
+    "pretrained_cfg": {"input_size": [3, 8, 8], "crop_pct": 0.9, "mean": 0, "std": 1},
+}
+BESIDE_A_MODEL = [
+    ("preprocessor_config.json", json.dumps(PROCESSOR)),
+    ("config.json", json.dumps(TIMM)),
+    ("labels.txt", "0: cat\n1: dog\n"),
+]
+loaded = cache(jitkit.load)
 
 
 def sound_folders():
@@ -81,6 +104,13 @@ def sound_folders():
         ),
         *({"masks/1.png": picture_bytes(images[0] // 100, kind), **photo} for kind in ("PNG", "GIF", "TIFF")),
         *annotated_folders(),
+        *({name: content.encode(), "images/2.png": picture_bytes(images[2]), **photo} for name, content in LABELS),
+        *({name: content.encode(), "model.onnx": MODEL.read_bytes()} for name, content in BESIDE_A_MODEL),
+        {
+            "labels.csv": b"id;name;b;g;r\n0;a;0;0;0\n1;b;9;9;9\n",
+            "masks/1.png": picture_bytes(images[0] // 128),
+            **photo,
+        },
         {"targets/1.png": picture_bytes(images[0]), **photo},
         {"classes.txt": b"0 sky\n1 road\n2 car\n", "masks/1.png": picture_bytes(images[0] // 100), **photo},
         {"class_dict.csv": b"a,0,0,0\nb,99,99,99\n", "masks/1.png": picture_bytes(images[0] // 128 * 99), **photo},
@@ -107,6 +137,10 @@ def read_all(folder, first, rng):
     if first in ("tokenizer.json", "vocab.txt"):
         assert len(Tokenizer.read(folder / first).encode(["my card", ("why a fee", "zz")], 5)) == 2
         return
+    if (model := folder / "model.onnx").exists():
+        assert all(names for _, names in class_lists(loaded(model)))
+        assert jitkit.preprocess(loaded(model), sample(2)[0], progress=Silent())[0].isfinite().all()
+        return
     if rng.random() < 0.25:
         found = [load_images([folder / first])]
     else:
@@ -115,6 +149,7 @@ def read_all(folder, first, rng):
         assert all(len(column.take(split.rows)) == len(split) for split in stored for column in split.columns.values())
         found = [split.images for split in splits if split.holds_images or rng.random() < 0.3]
         assert all(len(split.columns[MASK].take(split.rows)) for split in splits if MASK in split.columns)
+        assert all(split.columns[BOXES].take(split.rows).isfinite().all() for split in splits if BOXES in split.columns)
     for images in found:
         batch = images.take(torch.arange(len(images)), images.shape)
         assert batch.shape == (len(images), *images.shape) and batch.isfinite().all()

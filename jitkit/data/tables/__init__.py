@@ -1,1 +1,1 @@
-"""Files of tables become named columns of numbers or text. Nothing here knows what the columns mean."""
+"""Files of tables become columns of numbers or text. `image_rows` and `named_columns` tell what those mean."""

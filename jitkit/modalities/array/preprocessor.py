@@ -14,10 +14,10 @@ from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
 from jitkit.core.state import name_of
 from jitkit.data.columns import Numbers, Texts
-from jitkit.data.named_columns import column_called, names_an_identifier, titles
 from jitkit.data.settings import recorded_names
 from jitkit.data.sources import Source
 from jitkit.data.split import Split
+from jitkit.data.tables.named_columns import column_called, names_an_identifier, titles
 from jitkit.modalities import feeds
 from jitkit.modalities.feeds import Feed, Shape
 from jitkit.modalities.options import PreprocessOptions

@@ -17,9 +17,9 @@ from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
 from jitkit.core.state import name_of
 from jitkit.data.columns import Numbers, Texts
-from jitkit.data.named_columns import column_called, titles
 from jitkit.data.sources import Source
 from jitkit.data.split import Header, Split
+from jitkit.data.tables.named_columns import column_called, titles
 from jitkit.modalities import feeds
 from jitkit.modalities.feeds import Feed, Shape
 from jitkit.modalities.options import PreprocessOptions

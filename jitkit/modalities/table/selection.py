@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from jitkit.core.state import name_of
 from jitkit.data.columns import Numbers, Texts
-from jitkit.data.named_columns import asked_in, column_called, names_an_identifier, titles
 from jitkit.data.settings import recorded_names
 from jitkit.data.split import Header, Split
+from jitkit.data.tables.named_columns import asked_in, column_called, names_an_identifier, titles
 from jitkit.modalities.feeds import first_where, takes_strings
 from jitkit.modalities.options import PreprocessOptions
 from jitkit.probing.inputs import InputSpec

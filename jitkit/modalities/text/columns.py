@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from jitkit.data.columns import Texts
-from jitkit.data.named_columns import asked_in, column_called, names_an_identifier, titles
 from jitkit.data.split import Split
+from jitkit.data.tables.named_columns import asked_in, column_called, names_an_identifier, titles
 from jitkit.modalities.options import PreprocessOptions
 from jitkit_converters.errors import JitkitError
 

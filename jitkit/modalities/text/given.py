@@ -16,7 +16,7 @@ from jitkit.data.streams import translate_io_errors
 from jitkit.data.tables.decoding import lines_of
 from jitkit.modalities.options import PreprocessOptions
 from jitkit.modalities.text.inputs import takes_tokens
-from jitkit_converters.errors import JitkitError, printable
+from jitkit_converters.errors import JitkitError, listed, printable
 
 _FILES = (".txt", ".csv", ".tsv", ".jsonl", ".json", ".parquet", ".npy", ".npz", ".gz")
 
@@ -33,6 +33,9 @@ def given_texts(model: nn.Module, given: Any, options: PreprocessOptions, encodi
     if all(map(_names_a_file, items)):
         are_lines = options.text_column is None and all(Path(item).suffix.lower() == ".txt" for item in items)
         return _of_lines(list(map(Path, items)), encoding) if are_lines else None
+    if any(isinstance(item, os.PathLike) for item in items):
+        others = [repr(printable(item, 60)) for item in items if not _names_a_file(item)]
+        raise JitkitError(f"There is no file called {listed(others)}. Give files alone, or texts alone.")
     rows: list[Any] = [[item] if isinstance(item, str) or not isinstance(item, Sequence) else item for item in items]
     if not any(isinstance(cell, str) for row in rows for cell in row):
         return None

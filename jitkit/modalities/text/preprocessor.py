@@ -15,10 +15,10 @@ from jitkit.core.devices import device_of
 from jitkit.core.metadata import ModelMetadata
 from jitkit.core.progress import Progress
 from jitkit.core.state import name_of
-from jitkit.data.named_columns import asked_in, names_an_identifier, titles
 from jitkit.data.settings import recorded_names
 from jitkit.data.sources import Source
 from jitkit.data.split import Column, Split
+from jitkit.data.tables.named_columns import asked_in, names_an_identifier, titles
 from jitkit.data.tokenizer import Tokenizer
 from jitkit.modalities.arguments import accept_keywords
 from jitkit.modalities.feeds import refuse_image_options

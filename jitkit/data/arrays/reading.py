@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from jitkit.data import idx, npz
+from jitkit.data.arrays import idx, npz
+from jitkit.data.arrays.named import Reader, class_names, read_named
+from jitkit.data.either_way import Splits, either_way
 from jitkit.data.images import ArrayImages
 from jitkit.data.labels import RawSplit, encode_labels
-from jitkit.data.named_arrays import Reader, class_names, read_named
 from jitkit.data.naming import Entry, Name, one_dataset, parse_name
 from jitkit.data.pixels import are_pixels, names_pixels
-from jitkit.data.readings import Splits, either_way
 from jitkit.data.settings import DataSettings
 from jitkit_converters.errors import JitkitError, listed
 

@@ -16,10 +16,10 @@ import pyarrow as pa
 
 from jitkit.data.folders import has_image_suffix
 from jitkit.data.labels import number_in, text_of
-from jitkit.data.named_columns import asked_columns
 from jitkit.data.naming import SPLITS, names_a_label, parse_name, split_of, words_of
 from jitkit.data.settings import DataSettings
 from jitkit.data.tables.frames import distinct_names
+from jitkit.data.tables.named_columns import asked_columns
 from jitkit.data.tables.numbers import MARKS, NumberReader, decimal_marks, is_number
 from jitkit.data.tables.records import DELIMITERS, cells_of, records_of
 from jitkit.data.tables.typed import csv_lines

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jitkit.data import folders
-from jitkit.data.class_folders import ClassFolders, Labelled
+from jitkit.data.image_labels.class_folders import ClassFolders, Labelled
 from jitkit.data.labels import RawSplit, encode_labels, number_in
 from jitkit.data.pictures import DamagedFilesError, read_sound_files
 from jitkit.data.settings import DataSettings
@@ -21,7 +21,7 @@ from jitkit.data.split import Split
 from jitkit_converters.errors import JitkitError, listed
 
 if TYPE_CHECKING:
-    from jitkit.data.label_tables import LabelTable
+    from jitkit.data.image_labels.label_tables import LabelTable
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def label_tables(root: Path, tree: folders.Tree, settings: DataSettings) -> list
     ]
     if settings.labels is None and not (files and paths):
         return []
-    from jitkit.data.label_tables import FileIndex, LabelTable  # Arrow is slow to import.
+    from jitkit.data.image_labels.label_tables import FileIndex, LabelTable  # Arrow is slow to import.
 
     index, tables = FileIndex(root, paths), []
     if settings.labels is not None:
@@ -154,7 +154,7 @@ def _completed(by_folder: Labelled, by_table: dict[str, dict[str, Any]]) -> Labe
 
 
 def _from_tables(tables: list[LabelTable], settings: DataSettings) -> _Labels:
-    from jitkit.data.label_tables import NoLabelsError
+    from jitkit.data.image_labels.label_tables import NoLabelsError
 
     rows, names, failures = [], [], []
     trained: set[str] = set()
@@ -186,7 +186,7 @@ def _from_tables(tables: list[LabelTable], settings: DataSettings) -> _Labels:
 
 def _encoded(splits: dict[str, dict[str, list[Any]]], kind: str, tables: list[str]) -> _Labels:
     """Several labels for an image are several columns, several rows, or a list in one cell."""
-    from jitkit.data.label_tables import tag_separator
+    from jitkit.data.image_labels.label_tables import tag_separator
 
     cells = [cell for paths in splits.values() for labels in paths.values() for cell in labels]
     repeated = [path for paths in splits.values() for path, labels in paths.items() if labels[1:]]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal
 
-from jitkit.data import idx, pictures
+from jitkit.data import pictures
+from jitkit.data.arrays import idx
 from jitkit.data.folders import has_image_suffix
 from jitkit.data.streams import opened
 from jitkit_converters.errors import JitkitError

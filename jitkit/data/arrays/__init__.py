@@ -1,0 +1,1 @@
+"""IDX, .npy and .npz files."""

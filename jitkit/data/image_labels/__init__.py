@@ -1,0 +1,1 @@
+"""The labels of image files: from class folders, from their names, or from a table."""
