@@ -42,6 +42,8 @@ def formula_of(tensor: Tensor) -> str | None:
         return "a mel or other filter bank"
     if tensor.ndim > 2 and tensor.shape[1] == 1 and _is_one_filter(tensor.flatten(1)):
         return "one filter for all channels"
+    if values.ndim == 3 and any(_is_coordinate_pair(values.movedim(axis, 0)) for axis in (0, 2)):
+        return "a grid of coordinates"
     if _is_binary(rows):
         return "a mask or adjacency matrix"
     is_colour = rows.shape == (3, 3) and any(_is_luma(_array(each)) for each in (rows[0], rows[:, 0]))
@@ -128,12 +130,17 @@ def _vector_formula(values: np.ndarray) -> str | None:
         return None
     if len(values) >= 8 and (values == np.arange(len(values))).all():
         return "a ramp"
-    falls = values[-1] > 0 and (np.diff(values) < 0).all() and values[0] > 50 * values[-1]
-    if falls and abs(values[0] * values[2] / values[1] ** 2 - 1) < _ROUNDING:
+    if _is_geometric(values) or (len(values) >= 8 and _is_geometric(values[::2])):  # Each may stand twice.
         return "a series of frequencies"
     is_peaked = len(values) >= 8 and values[len(values) // 2] > 2 * values[0] + 1e-3
     is_mirrored = is_peaked and any(np.abs(v - v[::-1]).max() < _ROUNDING * v.max() for v in (values, values[1:]))
     return "a window" if is_mirrored and len(np.unique(values)) > 3 else None
+
+
+def _is_geometric(values: np.ndarray) -> bool:
+    falling = values if values[0] > values[-1] else values[::-1]
+    falls = falling[-1] > 0 and (np.diff(falling) < 0).all() and falling[0] > 50 * falling[-1]
+    return bool(falls and abs(falling[0] * falling[2] / falling[1] ** 2 - 1) < _ROUNDING)
 
 
 def _is_trigonometric(rows: Tensor) -> bool:
@@ -171,6 +178,14 @@ def _is_filter_bank(rows: Tensor) -> bool:
 
 def _is_difference_filter(rows: Tensor) -> bool:
     return is_typed_in(rows) and bool((rows.sum(1).abs() <= 0.05 * rows.abs().sum(1)).all())
+
+
+def _is_coordinate_pair(planes: Tensor) -> bool:
+    """Whether one plane varies only by row and the other only by column, evenly or not."""
+    if len(planes) != 2 or min(planes.shape[1:]) <= 4:
+        return False
+    constant = [(bool((plane == plane[:1]).all()), bool((plane == plane[:, :1]).all())) for plane in planes]
+    return sorted(constant) == [(False, True), (True, False)]
 
 
 def _is_binary(rows: Tensor) -> bool:

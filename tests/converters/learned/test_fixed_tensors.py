@@ -35,6 +35,8 @@ def test_formulas_are_told_from_learned_values(dtype):
     formulas += [torch.hann_window(32), torch.arange(16.0).view(1, 16, 1, 1), 1e4 ** -torch.linspace(0, 1, 8)]
     formulas += [torch.tensor([1.0, 2, 1]).outer(torch.tensor([1.0, 0, -1]))[None, None]]
     formulas += [torch.tensor([103.939, 116.779, 123.68]), 1 / torch.tensor([0.229, 0.224, 0.225])]
+    formulas += [torch.stack(torch.meshgrid([torch.arange(6.0).log1p()] * 2, indexing="ij"), -1)]
+    formulas += [1e4 ** (torch.arange(16) // 2 / 8)]
     assert all(formula_of(each.to(dtype)) for each in formulas)
     generator = torch.Generator().manual_seed(0)
     for shape in [(5, 4), (8,), (64, 64), (16, 1, 3, 3), (4096,), (3, 3), (3,)] * 10:

@@ -38,6 +38,8 @@ class Use(enum.Flag):
 _PASSES_ON = VIEWS | {"Cast", "CastLike", "Split", "Gather", "QuantizeLinear", "DequantizeLinear"}
 _DERIVES = {"Add", "Sub", "Mul", "Sum", "Neg", "Exp", "Tanh", "Sigmoid", "Softmax", "Softplus", "Relu", "Abs", "Clip"}
 _DERIVES |= {"Div", "Pad", "Resize", "GatherND", "GatherElements", "LpNormalization", "ReduceMean", "ReduceSum"}
+_DERIVES |= {f"{kind}Normalization" for kind in ("Batch", "Instance", "Layer", "Group", "RMS", "MeanVariance")}
+_DERIVES |= {"Gelu", "LeakyRelu", "Elu"}
 _ARITHMETIC = {"Add": Use.ADDED, "Sum": Use.ADDED, "Sub": Use.ADDED, "Mul": Use.MULTIPLIED, "Concat": Use.JOINED}
 _ARITHMETIC |= {"QLinearAdd": Use.ADDED, "QLinearMul": Use.MULTIPLIED}
 _PREPROCESSES = VIEWS | {"Cast", "Add", "Sub", "Mul", "Div", "Resize", "Gather", "Split", "Concat", "Pad"}
@@ -69,7 +71,7 @@ class Roles:
     fixed: Mapping[str, str]
     """Those of `weights` that do not look learned after all, each with what it seems to be."""
     left_out: tuple[str, ...]
-    """Grids, masks, means and divisors, which are constants though they are used as weights are."""
+    """The floats that are neither weights nor settings, such as grids, masks and the mean of the input."""
 
 
 def roles_of(graph: Graph, tensors: Mapping[str, Tensor], takes_images: bool) -> Roles:
@@ -99,10 +101,11 @@ def roles_of(graph: Graph, tensors: Mapping[str, Tensor], takes_images: bool) ->
         elif uses[name] & (Use.WEIGHT | Use.LOOKED_UP) and tensor.itemsize == 1 and tensor.dtype != torch.bool:
             packed.append(name)
     varying = graph.varying()
-    arithmetic = [node for node in graph.walk() if node.op_type in ("Add", "Sub", "Mul", "Div") and node.key in varying]
-    loose = {name for name in tensors if uses[name] & (Use.ADDED | Use.MULTIPLIED)}
-    loose = loose.union(*(node.inputs for node in arithmetic if not is_quantized)).difference(weights)
-    left_out = [name for name, tensor in tensors.items() if name in loose and _is_float(tensor) and tensor.numel() > 1]
+    read = {name for node in graph.walk() if not quantized.operands(node) for name in node.inputs}.difference(weights)
+    loose = [name for name in tensors if name in read and not uses[name] & (Use.SETTING | Use.STATISTIC)]
+    left_out = [
+        name for name in loose if _is_float(tensors[name]) and tensors[name].numel() > 1 and tensors[name].any()
+    ]
     values = {
         name: qparams[name].to_floats(candidates[name]) if name in qparams else candidates[name] for name in weights
     }
@@ -271,7 +274,7 @@ class _Analysis:
         return other in self._varying and other not in self._raw  # Filling gaps in the input is preprocessing.
 
     def _derived_use(self, node: Node, index: int, later: Use) -> Use:
-        """The use of a tensor that a constant is computed from, as in weight normalization or pruning."""
+        """The use of a tensor that a constant is computed from, as in weight standardization or pruning."""
         if node.op_type not in _DERIVES or (index > 0 and node.op_type not in _ARITHMETIC):
             return Use.NONE
         if not later or later & (Use.SETTING | Use.STATISTIC):

@@ -36,6 +36,7 @@ def codes(loaded):
         ("u = Cast<to=1>(t) y = MatMul(h, u)", {"t": np.eye(4)}, True),
         ("u = Identity(t) y = MatMul(h, u)", {"t": (4, 4)}, True),
         ("u = Mul(t, k) y = MatMul(h, u)", {"t": (4, 4), "k": np.eye(4, dtype="f")}, True),
+        ("u = MeanVarianceNormalization<axes=[0]>(t) y = MatMul(h, u)", {"t": (4, 4)}, True),
         ("u = Expand(t, s) y = Concat<axis=1>(u, h)", {"t": (1, 1, 4), "s": [2, 1, 4]}, True),
         ("c = Less(x, h) y = Where(c, t, h)", {"t": (4,)}, True),
         ("c = Less(x, h) u = Expand(t, s) y = Where(c, h, u)", {"t": (1, 1, 4), "s": [2, 8, 4]}, True),
