@@ -104,4 +104,4 @@ def _by_titles(path: Path, settings: DataSettings) -> list[str]:
     others.sort(key=lambda title: ("name" not in words_of(title), "".join(cells[title]).isdecimal()))
     chosen = list(filter(None, (number, *others[:1], *channels)))
     rows = [chosen, *zip(*(cells[title] for title in chosen), strict=True)]
-    return [" ".join(",".join(row).split()) for row in rows] if all(channels) else []
+    return [text_of(" ".join(",".join(row).split())) for row in rows] if all(channels) else []

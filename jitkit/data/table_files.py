@@ -78,7 +78,7 @@ def _guesses_differ(path: Path, header: Header, settings: DataSettings) -> bool:
         table = ImageTable(path, settings)
     except JitkitError:
         return False
-    return table.labels is not None and not table.label_is_last
+    return table.labels is not None and not table.label_is_last and 0 <= table.pixels.min() <= table.pixels.max() < 256
 
 
 def _joined(

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -174,6 +176,20 @@ def test_quantities_in_a_table_of_files_may_be_spelled_as_in_any_table(tmp_path,
     table = "file;price\n" + "".join(f"{name};{cell}\n" for name, cell in zip("abcd", cells, strict=True))
     split = load_data(write_files(tmp_path, FOUR | {"l.csv": table})).train
     assert split.labels.tolist() == [[1200.5], [7], [80], [9.25]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_mix_of_spellings_gives_each_image_its_label(tmp_path, seed):
+    pick = random.Random(seed).choice
+    labels = {f"p{n}": ["cat", "great dane", "bär"][n % 3] for n in range(pick([4, 9]))}
+    place, suffix, quote = pick(["", "images/", "C:\\images\\"]), pick(["", ".png", ".PNG"]), pick(["", '"'])
+    rows = [pick([["file", "label"], ["Image", "Breed"]]), *([place + n + suffix, labels[n]] for n in labels)]
+    step, delimiter = pick([1, -1]), pick(",;\t|")
+    lines = [delimiter.join(quote + cell + quote for cell in row[::step]) for row in rows]
+    lines.insert(pick([0, 2, len(lines)]), pick(["", delimiter]))
+    table = pick(["\n", "\r\n"]).join(pick([[], ["My pets"]]) + lines).encode(pick(["utf-8-sig", "utf-16", "cp1252"]))
+    write_files(tmp_path, pictures(*(f"images/{name}" for name in labels)) | {"l.csv": table})
+    assert labels_of(load_data(tmp_path).train) == labels
 
 
 def test_a_comma_that_may_set_off_thousands_is_not_guessed(tmp_path):

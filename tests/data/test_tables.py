@@ -142,6 +142,13 @@ def test_typed_tables_label_image_files_and_hold_pixels(tmp_path, read, name, fo
     assert_holds(read(form({"pixels": images.reshape(len(images), -1).tolist(), "y": labels.tolist()})), images, labels)
 
 
+def test_sixteen_features_without_names_are_no_image(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(40, 17)).round(2)
+    rows[:, 0] = np.arange(40) % 23 + 18
+    np.savetxt(tmp_path / "d.csv", rows, "%g", ",")
+    assert load_data(tmp_path / "d.csv").train.labels[:, 0].tolist() == pytest.approx(rows[:, -1])
+
+
 def test_decimal_settles_numbers_that_json_holds_as_text(tmp_path):
     (tmp_path / "d.jsonl").write_text('{"x": "1,200", "y": 0}\n{"x": "3,400", "y": 1}\n')
     assert load_data(tmp_path / "d.jsonl", decimal="point").train.columns["x"].values.tolist() == [1200, 3400]

@@ -48,15 +48,18 @@ class ImageTable:
         self.labels = text[:, : len(labels)] if labels else None
         self.classes = tuple(self.names[column] for column in labels) if table.has_header and labels[1:] else None
         self.splits = np.array(list(map(self.split_of, text[:, -1], self.lines))) if splits else None
-        self.label_is_last = labels == self.filled[-1:]
+        self.label_is_last, self._guessed = labels == self.filled[-1:], False
         one_too_many = len(pixels) > 1 and not self.is_image(len(pixels))
         if undecided and not other and one_too_many and (needs_labels or self.is_image(len(pixels) - 1)):
             end = _label_end(self.pixels, path)
-            self.label_is_last = bool(end)
+            self.label_is_last, self._guessed = bool(end), True
             self.labels, self.pixels = self.pixels[:, end], self.pixels[:, :-1] if end else self.pixels[:, 1:]
 
     def images(self, rows: np.ndarray | slice = slice(None)) -> ArrayImages:
         path, lines = self.path, self.lines[rows]
+        if self._guessed:
+            end, self._guessed = "last" if self.label_is_last else "first", False
+            _log.info(f"{path}: the label is taken from the {end} column (see --label-column).")
         return ArrayImages.of(self.pixels[rows], str(path), self.settings, lambda row: f"{path}, line {lines[row]}")
 
     def parts(self, split: str) -> dict[str, RawSplit]:
@@ -172,7 +175,6 @@ def _label_end(values: np.ndarray, path: Path) -> int:
             f"{path}: no column is called label, and the values do not tell whether it comes first or last. "
             "Pass --label-column first or --label-column last."
         )
-    _log.info(f"{path}: the label is taken from the {'last' if first else 'first'} column (see --label-column).")
     return -1 if first else 0
 
 
