@@ -141,12 +141,12 @@ class _Labels:
         if not isinstance(self.parts[0].images, Images) and not np.isnan(numbers).any():
             distinct = np.unique(numbers)
             if len(distinct) > _FEW_LABELS and (
-                (distinct % 1 > 0).sum() > 1 or distinct[0] < 0 or distinct[-1] > 2**24
+                (np.nan_to_num(distinct) % 1 > 0).sum() > 1 or distinct[0] < 0 or distinct[-1] > 2**24
             ):
                 return "values"
             if distinct[0] < 0 and not (distinct % 1).any():
                 return "names"  # As -1 and 1 are.
-        return "values" if (numbers % 1 > 0).mean() > _STRAY_SHARE else "numbers"
+        return "values" if (np.nan_to_num(numbers) % 1 > 0).mean() > _STRAY_SHARE else "numbers"
 
     def class_numbers(self, numbers: np.ndarray) -> np.ndarray:
         if numbers.ndim == 2:

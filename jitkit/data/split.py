@@ -189,6 +189,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def __deepcopy__(self, memo: Any) -> Split:
+        """The samples never change, and `read_with` knows them by their identity."""
+        return replace(self, labels=self.labels.clone(), rows=self.rows.clone())
+
     def subset(self, indices: Tensor | slice) -> Split:
         return replace(self, labels=self.labels[indices], rows=self.rows[indices])
 

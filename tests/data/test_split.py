@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import pytest
@@ -52,3 +53,8 @@ def test_a_stratified_fold_keeps_the_shares_and_a_sample_of_each_class():
         assert fold.labels.bincount(minlength=4).tolist() == [16, 3, 1, 0]
         assert sorted([*rest.rows.tolist(), *fold.rows.tolist()]) == list(range(101))
     assert split.hold_out(0.99, 0, stratified=True)[0].labels.tolist() == [0, 1, 2, 3]
+
+
+def test_a_copy_of_arrays_that_may_be_images_still_gives_them():
+    split = copy.deepcopy(jitkit.from_arrays(torch.rand(6, 8, 5), torch.arange(6)).subset(slice(4)))
+    assert (len(split), split.images.shape) == (4, (1, 8, 5))
