@@ -1,5 +1,6 @@
 """`jitkit predict`."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -23,7 +24,7 @@ class _Console(Console):
 
 @click.command("predict")
 @click.argument("model", type=options.FILE)
-@click.argument("inputs", metavar="INPUT...", type=options.FILE, nargs=-1, required=True)
+@click.argument("inputs", metavar="INPUT...", type=click.Path(readable=False), nargs=-1, required=True)
 @click.option("--top-k", type=click.IntRange(1), metavar="K", default=3, show_default=True, help="Classes to show.")
 @click.option(
     "--min-score",
@@ -48,21 +49,22 @@ class _Console(Console):
 @options.reporting
 def command(
     model: Path,
-    inputs: tuple[Path, ...],
+    inputs: tuple[str, ...],
     table: Path | None,
     folder: Path | None,
     data_settings: dict[str, Any],
     **settings: Any,
 ) -> dict[str, Any]:
-    """Give the answers of MODEL for files, folders and arrays."""
+    """Give the answers of MODEL for files, folders and arrays, or for texts in quotes."""
     from jitkit.core.atomic import check_writable
     from jitkit.inference.prediction import predict
     from jitkit.reports.table import write_table
 
+    given = [Path(each) if os.path.exists(each) else each for each in inputs]
     if table is not None:
-        check_writable(table, sparing=(model, *inputs))
+        check_writable(table, sparing=(model, *(each for each in given if isinstance(each, Path))))
     console = _Console()
-    predictions = predict(model, inputs, output=folder, progress=console, **settings, **data_settings)
+    predictions = predict(model, given, output=folder, progress=console, **settings, **data_settings)
     if table is not None:
         write_table(table, predictions)
     elif not click.get_current_context().meta["json"]:
