@@ -53,6 +53,7 @@ RESPELLED = {
     "ids as text": {"coco.json": COCO.replace('"image_id": 0', '"image_id": "0"')},
     "tabs and commas": {"0.txt": "\r\n" + YOLO.replace(" ", "\t").replace(".", ","), "data.yml": NAMES},
     "comma separated": {"0.txt": YOLO.replace(" ", ","), "classes.txt": "disc\r\nsquare\r\n\r\n"},
+    "numbered names": {"0.txt": YOLO, "classes.txt": "0: disc\n1: square\n"},
     "a polygon": {"0.txt": f"1 {10 / 96} {20 / 72} {40 / 96} {30 / 72} {20 / 96} {60 / 72}", "data.yaml": NAMES},
 }
 
@@ -98,6 +99,12 @@ def test_class_folders_stay_a_classifiers_data_unless_their_annotations_are_name
     files = {f"{name}/{name}.png": PICTURE for name in CLASSES} | {f"xml/{name}.xml": VOC for name in CLASSES}
     assert load(tmp_path, files).train.labels.tolist() == [0, 1]
     assert len(boxes_in(jitkit.load_data(tmp_path, labels=tmp_path / "xml").train)) == 2
+
+
+def test_class_folders_stay_so_beside_a_coco_file_that_names_them(tmp_path):
+    files = {"disc/0.png": PICTURE, "square/1.png": PICTURE, "a.json": COCO}
+    assert load(tmp_path / "classes", files).train.labels.tolist() == [0, 1]
+    assert "boxes" in load(tmp_path / "parts", {"x/0.png": PICTURE, "y/1.png": PICTURE, "a.json": COCO}).train.columns
 
 
 BAD = {

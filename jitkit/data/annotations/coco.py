@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jitkit.data.annotations.files import Annotation, Annotations, Box, Folder, number, split_of
+from jitkit.data.annotations.files import Annotation, Annotations, Box, Folder, number
 from jitkit.data.labels import text_of
+from jitkit.data.naming import split_of
 from jitkit.data.settings import DataSettings
 from jitkit.data.streams import translate_io_errors
 from jitkit_converters.errors import JitkitError, printable
@@ -30,7 +31,7 @@ def read(folder: Folder) -> Annotations | None:
     found: list[Annotation] = []
     for file, (document, _) in documents.items():
         try:
-            names = {each["id"]: text_of(each["name"]) for each in document["categories"]}
+            names = {each["id"]: text_of(each["name"]) or str(each["id"]) for each in document["categories"]}
             ids = {name: key for key, name in names.items()} | ids
             objects = _objects(file, document, names)
             found += folder.each(partial(_annotation, folder, file, objects), document["images"])
@@ -86,4 +87,4 @@ def _annotation(folder: Folder, file: Path, objects: dict[str, list[Box]], image
     size = image.get("width"), image.get("height")
     stated: Any = size if all(isinstance(side, int | float) and 0 < side < 1e9 for side in size) else None
     path = folder.required_image(file, str(image["file_name"]))
-    return Annotation(path, str(file), objects[str(image["id"])], stated, split_of(folder.steps_of(file)))
+    return Annotation(path, str(file), objects[str(image["id"])], stated, split_of(*folder.steps_of(file)))

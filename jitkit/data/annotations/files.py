@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 from jitkit.data import folders
 from jitkit.data.folders import PathParts, Tree
 from jitkit.data.labels import text_of
-from jitkit.data.naming import SPLITS, words_of
+from jitkit.data.naming import SPLITS, split_of, words_of
 from jitkit.data.settings import DataSettings
 from jitkit.data.tables.decoding import lines_of
 from jitkit_converters.errors import JitkitError, printable
@@ -87,13 +87,13 @@ class Folder:
     def image_for(self, name: str, annotation: Path) -> PathParts | None:
         """The image with the stem of `name`. Of several, the one whose path is most like the annotation's."""
         steps, written = self.steps_of(annotation), parts_of(name)
-        near, split = {step.casefold() for step in (*steps[:-1], *written[:-1])}, split_of(steps[:-1] + written[:-1])
-        split = split or (split_of(steps) if annotation.suffix.lower() == ".json" else None)
+        near, split = {step.casefold() for step in (*steps[:-1], *written[:-1])}, split_of(*steps[:-1], *written[:-1])
+        split = split or (split_of(*steps) if annotation.suffix.lower() == ".json" else None)
 
         def likeness(image: PathParts) -> tuple[int, ...]:
             is_mask = any(map(_MASK_FOLDER.search, image[:-1]))
             shared = sum(step.casefold() in near for step in image[:-1])
-            return not is_mask, split_of(image[:-1]) == split, shared, image[-1].casefold() == written[-1].casefold()
+            return not is_mask, split_of(*image[:-1]) == split, shared, image[-1].casefold() == written[-1].casefold()
 
         found = sorted(self._by_stem.get(stem_of(name), ()), key=likeness, reverse=True)
         if len(found) > 1 and likeness(found[0]) == likeness(found[1]):
@@ -119,14 +119,16 @@ class Folder:
     def text(self, path: Path) -> str:
         return "".join(lines_of(path, self.settings.encoding))
 
-    def has_class_folders(self) -> bool:
-        """A classifier's data may come with boxes, which then are extras."""
+    def has_class_folders(self, classes: Sequence[str] | None = None) -> bool:
+        """A classifier's data may come with boxes, which then are extras. Stated `classes` must name the folders."""
         kinds = {
             tuple(word for step in image[:-1] for word in _words(step) if word not in {*SPLITS, *_PLAIN_WORDS})
             for image in {(*each[:-1], "") for each in self.images}
             if not any(map(_MASK_FOLDER.search, image))
         }
-        return self.named is None and len(kinds) > 1
+        known = {word for name in classes or () for word in _words(name)}
+        are_named = classes is None or all(kind and kind[-1] in known for kind in kinds)
+        return self.named is None and len(kinds) > 1 and are_named
 
 
 def parts_of(written: str) -> PathParts:
@@ -138,11 +140,6 @@ def stem_of(name: str) -> str:
     last = parts_of(name)[-1]
     known = folders.has_image_suffix(last) or last.lower().endswith((".xml", ".txt"))
     return (last.rpartition(".")[0] if known else last).casefold()
-
-
-def split_of(steps: Sequence[str]) -> str | None:
-    """The innermost name that tells, as in val2017 or instances_train.json."""
-    return next((SPLITS[word] for step in reversed(steps) for word in _words(step) if word in SPLITS), None)
 
 
 def _words(step: str) -> list[str]:

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from jitkit.data import folders
 from jitkit.data.annotations import coco, voc, yolo
-from jitkit.data.annotations.files import Annotation, Annotations, Folder, split_of
+from jitkit.data.annotations.files import Annotation, Annotations, Folder
 from jitkit.data.boxes import BOXES, Boxes
+from jitkit.data.class_lists import distinct
 from jitkit.data.folders import PathParts, Tree
 from jitkit.data.labels import plain_spelling
-from jitkit.data.pictures import DamagedFilesError, read_sound_files
+from jitkit.data.naming import split_of
+from jitkit.data.pictures import read_sound_files, report_damage
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import IMAGE, Split
 from jitkit_converters.errors import JitkitError, listed
@@ -49,14 +51,11 @@ def read_annotated(root: Path, tree: Tree, settings: DataSettings) -> dict[str, 
         return None
     folder = Folder(root if named is None else root.absolute(), tree, settings, named)
     found = next(filter(None, (kind.read(folder) for kind in (coco, voc, yolo))), None) if folder.images else None
-    if found is None:
+    if found is None or folder.has_class_folders(found.classes or ()):
         return None
     if settings.transpose:
         raise JitkitError(f"--transpose would part the images of {root} from their boxes. Pass --no-transpose.")
-    if folder.problems and not (settings.skip_damaged and found.images):
-        raise DamagedFilesError(folder.problems, settings)
-    if folder.problems:
-        _log.warning("\n".join([f"Left out {len(folder.problems):,} damaged annotation(s):", *folder.problems]))
+    report_damage(folder.problems, settings, bool(found.images))
     classes, numbers = _classes(found)
     faults: dict[str, list[str]] = defaultdict(list)
     splits = {}
@@ -79,10 +78,9 @@ def _classes(found: Annotations) -> tuple[tuple[str, ...] | None, dict[str | int
     if found.classes is None and not any(isinstance(label, str) for label in labels):
         return None, {label: int(label) for label in labels}
     if found.classes is not None:
-        if len(set(found.classes)) < len(found.classes):
-            twice = next(name for name in found.classes if found.classes.count(name) > 1)
-            raise JitkitError(f"Two classes are called {twice!r}. Give each its own name.")
-        return found.classes, {key: label for label, name in enumerate(found.classes) for key in (name, label)}
+        return distinct(found.classes), {
+            key: label for label, name in enumerate(found.classes) for key in (name, label)
+        }
     spellings = {plain_spelling(name): name for name in sorted(map(str, labels), reverse=True)}
     classes = tuple(sorted(spellings.values(), key=lambda name: name.zfill(20) if name.isdecimal() else name))
     return classes, {label: classes.index(spellings[plain_spelling(str(label))]) for label in labels}
@@ -96,7 +94,7 @@ def _by_split(folder: Folder, found: Annotations) -> dict[str, list[Annotation]]
         entries += [Annotation(image, "") for image in folder.images if image[:-1] in places and image not in taken]
     splits: dict[str, dict[PathParts, Annotation]] = defaultdict(dict)
     for each in entries:
-        split = (split_of(each.image[:-1]) or "unnamed") if each.split is None else each.split
+        split = (split_of(*each.image[:-1]) or "unnamed") if each.split is None else each.split
         if (other := splits[split].setdefault(each.image, each)) is not each:
             image = os.path.join(folder.root, *each.image)
             raise JitkitError(f"{image} is annotated in {other.file} and in {each.file}. Pick with --labels PATH.")

@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-from jitkit.data.annotations.files import Annotation, Annotations, Box, Folder, number, split_of, stem_of
+from jitkit.data.annotations.files import Annotation, Annotations, Box, Folder, number, stem_of
 from jitkit.data.labels import text_of
+from jitkit.data.naming import split_of
 from jitkit_converters.errors import JitkitError
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -60,7 +61,7 @@ def _lists(folder: Folder) -> dict[str, str]:
     splits: dict[str, str] = {}
     for file in sorted(files, key=lambda file: stem_of(file[-1]) != "trainval"):
         name = stem_of(file[-1])
-        if split := "train" if name == "trainval" else name.isalpha() and split_of([name]):
+        if split := "train" if name == "trainval" else name.isalpha() and split_of(name):
             lines = folder.text(folder.root.joinpath(*file)).splitlines()
             splits |= {stem_of(line): split for line in lines if line.strip()}
     return splits

@@ -9,9 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jitkit.data.annotations.files import MAX_CLASSES, Annotation, Annotations, Box, Folder, number, parts_of, split_of
+from jitkit.data.annotations.files import MAX_CLASSES, Annotation, Annotations, Box, Folder, number, parts_of
+from jitkit.data.class_lists import in_order, names_in
 from jitkit.data.folders import PathParts
 from jitkit.data.labels import text_of
+from jitkit.data.naming import split_of
 from jitkit_converters.errors import JitkitError, listed, printable
 
 _ROW = re.compile(r"^\s*\d+(\.0*)?([ \t,]+[-+.,\deE]+){4,}\s*$", re.MULTILINE)
@@ -34,7 +36,7 @@ def read(folder: Folder) -> Annotations | None:
     if described and (splits := _splits(folder, described, settings)):
         annotated = {each.image for each in found}
         found += [Annotation(image, "") for image in splits if image not in annotated]
-        found = [replace(each, split=splits.get(each.image) or split_of(each.image[:-1]) or "") for each in found]
+        found = [replace(each, split=splits.get(each.image) or split_of(*each.image[:-1]) or "") for each in found]
     return Annotations(found, classes, relative=True)
 
 
@@ -65,8 +67,7 @@ def _settings(folder: Folder) -> tuple[Path | None, dict[str, Any]]:
 
 def _names(file: Path, names: Any) -> tuple[str, ...]:
     if isinstance(names, dict) and all(re.fullmatch("[0-9]{1,5}", key) for key in names):
-        by_number = {int(key): name for key, name in names.items()}
-        names = [by_number.get(label, str(label)) for label in range(max(by_number, default=-1) + 1)]
+        names = in_order({int(key): name for key, name in names.items()})
     if not (isinstance(names, list) and names and all(isinstance(name, str) and name.strip() for name in names)):
         raise JitkitError(f"The `names` in {file} must be a list of the classes, or a map from 0, 1, ... to them.")
     return tuple(map(text_of, names))
@@ -74,7 +75,7 @@ def _names(file: Path, names: Any) -> tuple[str, ...]:
 
 def _listed_names(folder: Folder) -> tuple[str, ...] | None:
     texts = (folder.text(folder.root.joinpath(*file)) for file in folder.files(*_NAME_LISTS))
-    return tuple(text_of(line) for line in next(texts, "").splitlines() if line.strip()) or None
+    return tuple(names_in(next(texts, ""))) or None
 
 
 def _annotation(folder: Folder, classes: tuple[str, ...] | None, has_keypoints: bool, file: Path) -> Annotation:
@@ -101,13 +102,13 @@ def _annotation(folder: Folder, classes: tuple[str, ...] | None, has_keypoints: 
 
 
 def _splits(folder: Folder, file: Path, settings: dict[str, Any]) -> dict[PathParts, str]:
-    """The split of each image. One that several name goes to the first, so that no split measures on it."""
+    """The split of each image. One that several name goes to train, so that no split measures on it."""
     splits: dict[PathParts, str] = {}
     for key in ("test", "valid", "val", "train"):
         entries = settings.get(key) or []
         for entry in entries if isinstance(entries, list) else [entries]:
             if isinstance(entry, str):
-                splits |= dict.fromkeys(_images_at(folder, file, entry), split_of([key]) or key)
+                splits |= dict.fromkeys(_images_at(folder, file, entry), split_of(key) or key)
     return splits if "train" in splits.values() else {}
 
 
@@ -120,6 +121,6 @@ def _images_at(folder: Folder, file: Path, entry: str) -> list[PathParts]:
         if found and parts[-1].endswith(".txt"):
             lines = folder.text(folder.root.joinpath(*found[0])).splitlines()
             return [image for line in lines if line.strip() and (image := folder.image_for(line, file))]
-        if found and split_of(ending) == split_of(parts[-2:]):
+        if found and split_of(*ending) == split_of(*parts[-2:]):
             return [image for image in folder.images if any(image[: len(place)] == place for place in found)]
     return []
