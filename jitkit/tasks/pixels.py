@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -94,12 +93,6 @@ class PixelTask(Drawing):
 
     def config(self) -> dict[str, Any]:
         return {"output": self.output.output if self.output.outputs > 1 else None}
-
-    def unmoved(self, maps: list[Tensor]) -> Geometry:
-        """For a batch of cached features, which comes without its geometry."""
-        assert self.images is not None
-        sizes = torch.tensor([each.shape[-2:] for each in maps], device=maps[0].device)
-        return Geometry(sizes, self.size, self.images.resize)
 
 
 def unasked_map(context: Context) -> MapSpec | None:

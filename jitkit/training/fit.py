@@ -33,6 +33,7 @@ from jitkit.training.optimizers import OptimizerLike, make_optimizer
 from jitkit.training.recipe import BATCH_SIZE, Recipe
 from jitkit.training.step import Stepper
 from jitkit_converters.errors import JitkitError
+from jitkit_converters.torch_compat import exclusive
 
 
 def fit(
@@ -141,14 +142,18 @@ def _as_training(model: nn.Module, batch_size: int | None) -> Iterator[None]:
     device, cudnn = device_of(model), torch.backends.cudnn
     # Not cudnn.flags, which reads the old TF32 switch, and so fails once one of the new ones has been set.
     before = cudnn.deterministic, cudnn.benchmark
+    random = ExitStack()
     try:
+        random.enter_context(forked_random(device))
         if device.type == "cuda":
             cudnn.deterministic, cudnn.benchmark = True, False
-        with made_current(device), forked_random(device), torch.enable_grad(), explaining_memory(batch_size):
+        with made_current(device), torch.enable_grad(), explaining_memory(batch_size):
             yield
     finally:
         if device.type == "cuda":
             cudnn.deterministic, cudnn.benchmark = before
+        with exclusive():  # Another thread's step may be drawing from the generator.
+            random.close()
         model.eval()
         model.zero_grad()
 

@@ -7,6 +7,7 @@ Each contender is a process of its own, which trains one epoch whenever its turn
 """
 
 import argparse
+import importlib.util
 import math
 import re
 import statistics
@@ -29,7 +30,8 @@ WORK = {
     "mobilenet_v3_small": ((3, 64, 64), 64, 10),
     "resnet18, head only": ((3, 64, 64), 64, 12),
 }
-CONTENDERS = ("plain loop", "jitkit train", "jitkit.fit", "jitkit train, ONNX", "onnx2torch", "onnx2pytorch")
+CONVERTERS = [name for name in ("onnx2torch", "onnx2pytorch") if importlib.util.find_spec(name)]
+CONTENDERS = ("plain loop", "jitkit train", "jitkit.fit", "jitkit train, ONNX", "jitkit train, bf16", *CONVERTERS)
 ROUNDS = 5
 
 
@@ -81,6 +83,7 @@ def contend(contender, work, stem):
             keep_freed_memory()
         model = jitkit.load(stem + (".onnx" if "ONNX" in contender else ".pt"))
         settings = {"lr": 1e-4, "batch_size": WORK[work][1], "normalize": "unit", "val_fraction": 0, "epochs": 10}
+        settings["precision"] = "bf16" if "bf16" in contender else "fp32"
         jitkit.fit(model, jitkit.from_arrays(*samples(work)), head_only="head" in work, callback=turn_over, **settings)
     elif contender == "onnx2torch":
         import onnx2torch
@@ -121,10 +124,12 @@ def convolution_backward_operations(output, x, weight, *others, **named):
 
 
 def matmul_rate():
+    from jitkit.speed.products import product
+
     matrix, times = torch.rand(2048, 2048), []
     for _ in range(5):
         started = time.perf_counter()
-        matrix @ matrix
+        product(matrix, matrix)
         times.append(time.perf_counter() - started)
     return 2 * 2048**3 / min(times)
 
@@ -149,7 +154,9 @@ def race(work, stem):
 
 
 def plot(ratios, path):
-    colours = dict(zip(CONTENDERS, ("#9ca3af", "#1d4ed8", "#60a5fa", "#0f766e", "#d97706", "#b45309"), strict=True))
+    colours = dict(
+        zip(CONTENDERS, ("#9ca3af", "#1d4ed8", "#60a5fa", "#0f766e", "#7c3aed", "#d97706", "#b45309"), strict=False)
+    )
     scale, y, parts = 360 / max(max(row.values()) for row in ratios.values()), 8, []
     for work, row in ratios.items():
         parts.append(f'<text x="8" y="{y + 14}" font-weight="bold">{work}</text>')
@@ -174,7 +181,7 @@ def main():
     warnings.simplefilter("ignore")
     rate, ratios = matmul_rate(), {}
     print(
-        f"torch {torch.__version__}, {torch.get_num_threads()} threads, matrix products at {rate / 1e9:.0f} GFLOP/s\n"
+        f"torch {torch.__version__}, {torch.get_num_threads()} threads, float32 matrix products at {rate / 1e9:.0f} GFLOP/s\n"
     )
     print(
         "| Work | Contender | Epoch, s (range) | Speed | First epoch with start-up, s | Peak memory | Share of rate |"

@@ -206,10 +206,9 @@ class ImageToImage(PixelTask):
             return self._as_pixels(values)
         raise JitkitError("A batch's targets must be images of floats, laid out and scaled as the model's output is.")
 
-    def encode(self, targets: Any, geometry: Geometry | None) -> Maps:
+    def encode(self, targets: Any, geometry: Geometry) -> Maps:
         if isinstance(targets, Tensor):
             return Maps(targets, targets)
-        geometry = geometry or self.unmoved(targets)
         if isinstance(self.images, UnscaledImages) and not geometry.moves and geometry.corners is None:
             return Maps(torch.empty(len(targets), 0), targets)
         carried = geometry.maps_to_input(targets, self.output.size)

@@ -132,10 +132,9 @@ class Segmentation(PixelTask):
             )
         return masks
 
-    def encode(self, targets: Any, geometry: Geometry | None) -> Maps:
+    def encode(self, targets: Any, geometry: Geometry) -> Maps:
         if isinstance(targets, Tensor):
             return Maps(targets, targets)
-        geometry = geometry or self.unmoved(targets)
         carried = geometry.maps_to_input([mask[None] for mask in targets], nearest=True, fill=VOID)
         return Maps(carried[:, 0].long(), targets, geometry)
 
