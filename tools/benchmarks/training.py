@@ -181,7 +181,7 @@ def main():
     warnings.simplefilter("ignore")
     rate, ratios = matmul_rate(), {}
     print(
-        f"torch {torch.__version__}, {torch.get_num_threads()} threads, float32 matrix products at {rate / 1e9:.0f} GFLOP/s\n"
+        f"torch {torch.__version__}, {torch.get_num_threads()} threads, float32 products at {rate / 1e9:.0f} GFLOP/s\n"
     )
     print(
         "| Work | Contender | Epoch, s (range) | Speed | First epoch with start-up, s | Peak memory | Share of rate |"
