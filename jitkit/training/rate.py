@@ -27,6 +27,8 @@ _FOR_ALL_WRONG = 2.2
 _DEEP_LAYERS, _DEEP_CAUTION, _MOST_WHEN_DEEP = 12, 0.4, 0.6
 """A deep model has more to forget, and learns a small data set by heart at any rate."""
 _UNDER_A_RANDOM_HEAD = 0.4
+_SHORT_RUN = 256
+"""Beyond this many steps, an untrained network ends better with shorter ones."""
 _LEAST_SPREAD = 0.4
 """Fresh layers give outputs near 0, which have to grow."""
 _SMALL_SHARE = 0.05
@@ -55,7 +57,9 @@ def measured_rates(
     share = (_FOR_ALL_WRONG * outset.headroom + 0.15 * min(outset.samples / 50_000, 1)) * steady
     if outset.untrained and not recipe.head_only:
         solved = outset.start == "solved head"
-        rate = probe.rate(tensors.values(), max(share, 1) if solved else _FOR_ALL_WRONG * steady, _LEAST_SPREAD)
+        steps = recipe.epochs * outset.samples / ((recipe.batch_size or 32) * recipe.accumulate)
+        patient = _FOR_ALL_WRONG * (_SHORT_RUN / max(steps, _SHORT_RUN)) ** 0.5
+        rate = probe.rate(tensors.values(), max(share, 1) if solved else patient, _LEAST_SPREAD)
         return min(max(rate, 0 if solved else _FROM_SCRATCH[0]), _FROM_SCRATCH[1]), None, "for an untrained network"
     if outset.start == "random head" or recipe.body_lr is not None:
         with suppress(JitkitError):

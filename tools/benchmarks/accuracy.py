@@ -29,6 +29,7 @@ JOBS = [
     ("mnist_omlt_mlp.onnx", "four classes", f"{FOUR_CLASSES} --lora 8"),
     ("mnist_zoo12.onnx", "Fashion-MNIST", f"{TWO_EPOCHS} 1e-3"),
     ("digits_traced.pt", "Fashion-MNIST", f"{TWO_EPOCHS} 1e-3"),
+    ("digits_traced.pt", "Fashion-MNIST", f"{TWO_EPOCHS} 1e-3 --precision bf16"),
     ("reference_untrained.pt", "MNIST", f"{TWO_EPOCHS} 1e-4"),
     ("reference_untrained.pt", "MNIST", "--epochs 4 --normalize unit --augment shift"),
 ]
