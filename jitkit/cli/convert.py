@@ -87,8 +87,8 @@ def command(
     beside = f", with its weights in {file.name}" if (file := written.weights_file(target)) else ""
     output.say(f"Wrote {target} ({saved.format}){beside}.")
     if written.holds_code and saved.max_abs_diff is not None:
-        inputs = " on the inputs of that check; --data measures it on yours" * (isinstance(saved, Shipped) and not data)
-        output.say(f"Loaded again in {saved.runtime}, its outputs differ by at most {saved.max_abs_diff:.3g}{inputs}.")
+        where = " on the inputs of that check; --data measures it on yours" * (isinstance(saved, Shipped) and not data)
+        output.say(f"Loaded again in {saved.runtime}, its outputs differ by at most {saved.max_abs_diff:.3g}{where}.")
     figures = _shown_figures(saved, source) if isinstance(saved, Shipped) else {}
     for loss in losses:
         output.warn(loss.message)
