@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -311,6 +312,15 @@ def text_or_bytes(content: str | bytes) -> str | bytes:
 def is_entry_name(name: str) -> bool:
     """Whether a file of this name stays in its folder when an archive is unpacked."""
     return name.isprintable() and "\\" not in name and not {"", ".", ".."} & set(name.split("/"))
+
+
+def flushed(file: Path, like: Path | None = None) -> Path:
+    """`file`, ready to be renamed: on the disk, and with the permissions of `like`."""
+    with file.open("r+b") as handle:
+        os.fsync(handle.fileno())
+    if like is not None:
+        shutil.copymode(like, file)
+    return file
 
 
 def rename_all(staged: Path, target: Path) -> None:

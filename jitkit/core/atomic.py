@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from jitkit_converters.detection import detect
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.formats import FORMATS
-from jitkit_converters.protocol import rename_all
+from jitkit_converters.protocol import flushed, rename_all
 
 _PREFIX, _LOCK = ".jitkit-", ".lock"
 _STARTING_SECONDS = 60
@@ -128,11 +128,5 @@ def _write_error(path: Path, error: OSError) -> JitkitError:
 
 def _prepare(file: Path, target: Path) -> None:
     for written in filter(Path.is_file, file.parent.iterdir()):
-        with written.open("r+b") as handle:
-            os.fsync(handle.fileno())
-        # A new side file is as private as its model.
-        replaced = [
-            each for each in (target.with_name(written.name), target) if each.is_file() and not each.is_symlink()
-        ]
-        if replaced:
-            shutil.copymode(replaced[0], written)
+        replaced = (target.with_name(written.name), target)  # A new side file is as private as its model.
+        flushed(written, like=next((each for each in replaced if each.is_file() and not each.is_symlink()), None))

@@ -6,7 +6,7 @@ import secrets
 import shutil
 from pathlib import Path
 
-from jitkit_converters.protocol import rename_all
+from jitkit_converters.protocol import flushed, rename_all
 
 WEIGHTS = 'Path(__file__).with_suffix(".safetensors")'
 """How the source names its weights."""
@@ -16,14 +16,10 @@ def publish(staged: Path, target: Path) -> None:
     """Two files cannot be renamed at once, so the new code first reads a copy of its weights under a passing name."""
     if target.exists():
         name = f"{target.name}.interim-{secrets.token_hex(4)}.safetensors"
-        code = staged.read_text("utf-8").replace(WEIGHTS, f"Path(__file__).with_name({name!r})")
-        passing = staged.with_name(name)
-        for source, final in ((staged.with_suffix(".safetensors"), target.with_name(name)), (staged, target)):
-            passing.write_text(code, "utf-8") if source == staged else shutil.copyfile(source, passing)
-            with passing.open("rb+") as file:
-                os.fsync(file.fileno())
-            shutil.copymode(source, passing)
-            os.replace(passing, final)
+        weights, passing = staged.with_suffix(".safetensors"), staged.with_name(name)
+        os.replace(flushed(shutil.copyfile(weights, passing), like=weights), target.with_name(name))
+        passing.write_text(staged.read_text("utf-8").replace(WEIGHTS, f"Path(__file__).with_name({name!r})"), "utf-8")
+        os.replace(flushed(passing, like=staged), target)
     rename_all(staged, target)
     for leftover in target.parent.glob(f"{glob.escape(target.name)}.interim-*.safetensors"):
         leftover.unlink(missing_ok=True)

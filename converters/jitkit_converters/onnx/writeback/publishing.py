@@ -10,6 +10,7 @@ from pathlib import Path
 
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.onnx.file import external_data, protos
+from jitkit_converters.protocol import flushed
 
 _INTERIM = ".interim-"
 
@@ -24,7 +25,7 @@ def publish(staged: Path, target: Path) -> None:
     old = _own_side_files(target)
     names = {part.name: _free_name(part.name, target, old, single=len(parts) == 1) for part in parts}
     if any(name != final for name, final in names.items()):
-        _rewrite(staged, staged, names)
+        staged = _relocated(staged, names)
     for part in parts:
         if target.with_name(names[part.name]).is_file():
             shutil.copymode(target.with_name(names[part.name]), part)
@@ -40,12 +41,10 @@ def publish(staged: Path, target: Path) -> None:
 
 def _publish_interim(staged: Path, target: Path, parts: dict[str, Path]) -> None:
     passing = {name: f"{target.name}{_INTERIM}{secrets.token_hex(4)}-{name}" for name in parts}
-    interim = staged.with_name(f"{staged.name}{_INTERIM}model")
-    _rewrite(staged, interim, passing)
+    interim = _relocated(staged, passing)
     for name, part in parts.items():
         # A hard link would cost nothing, but onnx refuses a side file that has two.
-        _flush(shutil.copyfile(part, staged.with_name(passing[name])))
-        shutil.copymode(part, staged.with_name(passing[name]))
+        flushed(shutil.copyfile(part, staged.with_name(passing[name])), like=part)
     for name in passing.values():
         os.replace(staged.with_name(name), target.with_name(name))
     os.replace(interim, target)
@@ -99,15 +98,9 @@ def _mentions(path: Path, text: str) -> bool:
         return content.find(text.encode()) >= 0
 
 
-def _rewrite(source: Path, destination: Path, renamed: dict[str, str]) -> None:
-    model, mode = protos.parse(source), source.stat().st_mode
-    destination.unlink(missing_ok=True)  # It may be read-only by now.
+def _relocated(staged: Path, renamed: dict[str, str]) -> Path:
+    """A copy beside `staged` that has other names for its side files."""
+    model, copy = protos.parse(staged), staged.with_name(f"model{_INTERIM}{secrets.token_hex(4)}")
     external_data.relocate(model, renamed)
-    destination.write_bytes(model.SerializeToString())
-    _flush(destination)
-    destination.chmod(mode)
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+    copy.write_bytes(model.SerializeToString())
+    return flushed(copy, like=staged)
