@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import os
 import tempfile
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,10 +96,14 @@ def _without_torch(path: Path, runtime: str, unsupported: UnsupportedError) -> R
 def _as_it_stands(model: nn.Module, runtime: str) -> Runtime:
     """A loaded model in its format's runtime, with the weights that it has now and not those of its file."""
     state = _state_for(model, runtime)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         file = Path(folder, f"model{FORMATS[state.format].suffixes[0]}")
         state.loaded.source_file.write(model, file, None)
         session = SessionForward(file, state, device_of(model))
+        # Windows does not remove a side file that is mapped, so the folder goes when the runtime has let go of it.
+        cleanup.callback(vars(session).clear)
+        weakref.finalize(session, cleanup.pop_all().close)
     return Runtime(model, runtime, session.device, session)
 
 

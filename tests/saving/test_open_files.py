@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import onnx
@@ -50,6 +51,14 @@ def test_an_onnx_file_with_a_side_file_replaces_itself(tmp_path, held, options):
     jitkit.evaluate(path, bars_file(tmp_path / "d.npz"), normalize="unit")
     jitkit.load(path).save(path, **options, **data)
     assert held == {"checked"}
+
+
+def test_the_copy_that_onnxruntime_runs_of_a_loaded_model_is_removed_after_use(tmp_path, held, monkeypatch):
+    model, data = jitkit.load(wide_file(tmp_path / "m.onnx")), bars_file(tmp_path / "d.npz")
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    assert jitkit.evaluate(model, data, normalize="unit", runtime="onnxruntime").runtime == "onnxruntime"
+    assert held == {"checked"} and not list(temporary.rglob("*.onnx*"))
 
 
 @pytest.mark.parametrize("name", ["m.pt", "m.pt2", "m.py", "m.safetensors"])
