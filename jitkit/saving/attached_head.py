@@ -20,6 +20,7 @@ from jitkit.core.metadata import ModelMetadata
 from jitkit.core.state import format_of, metadata_of, set_metadata, state_of
 from jitkit.probing.inputs import working_inputs
 from jitkit.runtime.adoption import adopt, named_tensors
+from jitkit.saving.writing import SaveOptions
 from jitkit_converters.pooled_head import PooledHead
 from jitkit_converters.weights import tensors_of
 
@@ -40,7 +41,7 @@ def attach(model: nn.Module, head: PooledHead, inputs: tuple[Any, ...]) -> bool:
                 from jitkit.saving.conversion import convert  # torch's exporter takes long to import.
 
                 _extend(model, head)
-                convert(model, file, own, inputs, None, None, False, False)
+                convert(model, file, own, inputs, SaveOptions(), same_format=False)
                 rebuilt = True
             become(model, adopt(own.read(file), file, base).to(device_of(model)))
     described = {name: getattr(head, name) for name in _POOLING}

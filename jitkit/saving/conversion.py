@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from jitkit.core.devices import device_of
 from jitkit.core.isolation import unchanged
 from jitkit.core.state import find_state, format_of, metadata_of, name_of, state_of
-from jitkit.probing.inputs import GivenShapes, by_position
+from jitkit.probing.inputs import by_position
 from jitkit.probing.lengths import with_free_lengths
 from jitkit.probing.samples import Samples, are_separate, samples_for
 from jitkit.saving.coverage import inputs_for_branches
 from jitkit.saving.rewiring import State, as_stored, find_carried_state, with_explicit_state, with_fixed_inputs
 from jitkit.saving.verification import required_sizes, verify
-from jitkit.saving.writing import Saved, write_verified
+from jitkit.saving.writing import Saved, SaveOptions, write_verified
 from jitkit_converters.errors import JitkitError, UnsupportedError, listed
 from jitkit_converters.export.errors import CaptureError, FixedAxisError, first_line
 from jitkit_converters.export.gradients import with_backward_spelled_out
@@ -36,20 +36,13 @@ _LARGE_BATCH = 33
 
 
 def convert(
-    module: nn.Module,
-    file: Path,
-    target: Format,
-    example_inputs: Any,
-    input_shapes: GivenShapes,
-    opset: int | None,
-    free_batch: bool,
-    same_format: bool,
+    module: nn.Module, file: Path, target: Format, example_inputs: Any, how: SaveOptions, same_format: bool
 ) -> Saved:
     """Write a file that takes any batch size. With `same_format`, repairing the stored code is tried first."""
     if device_of(module).type != "cpu":
         module = copy.deepcopy(module).cpu()
-    samples = samples_for(module, example_inputs, input_shapes)
-    if free_batch and not samples.batch_axes:
+    samples = samples_for(module, example_inputs, how.input_shapes)
+    if how.free_batch and not samples.batch_axes:
         raise JitkitError(f"{name_of(module)} runs at no other batch size than its own, so there is none to free.")
     findings = []
     if same_format:
@@ -62,9 +55,9 @@ def convert(
         except (CaptureError, UnsupportedError):
             findings.append(Finding("rebuilt", "Repairing its shapes did not free the batch, so the graph is new."))
     cause = None
-    for freer in () if input_shapes else with_free_lengths(module, samples):
+    for freer in () if how.input_shapes else with_free_lengths(module, samples):
         try:
-            return _with_any_state(module, file, target, freer, opset, findings)
+            return _with_any_state(module, file, target, freer, how.opset, findings)
         except JitkitError as error:
             cause = first_line(error)
     if cause:
@@ -72,16 +65,16 @@ def convert(
         findings.append(Finding("length_kept", message))
     try:
         try:
-            return _with_any_state(module, file, target, samples, opset, findings)
+            return _with_any_state(module, file, target, samples, how.opset, findings)
         except CaptureError:
-            given = by_position(module, input_shapes)
+            given = by_position(module, how.input_shapes)
             fixed = [i for i, value in enumerate(samples.inputs) if i in given and isinstance(value, int | float)]
             if not fixed:
                 raise
         values = ", ".join(f"{samples.names[i]}={samples.inputs[i]}" for i in fixed)
         findings.append(Finding("input_fixed", f"The new file holds for {values} only, and has no such input."))
         twin, fewer = with_fixed_inputs(module, samples, fixed)
-        return _with_any_state(twin, file, target, fewer, opset, findings)
+        return _with_any_state(twin, file, target, fewer, how.opset, findings)
     except CaptureError as error:
         if (known := find_state(module)) and known.loaded.needs_grad:
             raise JitkitError(

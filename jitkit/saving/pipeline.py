@@ -15,7 +15,7 @@ from jitkit.probing.inputs import GivenShapes, working_inputs
 from jitkit.saving.same_format import write_back
 from jitkit.saving.tokenizer import with_tokenizer
 from jitkit.saving.weights import changed_tensors, save_weights
-from jitkit.saving.writing import Saved
+from jitkit.saving.writing import Saved, SaveOptions
 from jitkit_converters import formats, weights
 from jitkit_converters.errors import JitkitError
 from jitkit_converters.protocol import Format
@@ -27,22 +27,21 @@ def save(
     module: nn.Module,
     path: str | os.PathLike[str],
     example_inputs: Any = None,
+    how: SaveOptions | None = None,
     *,
     input_shapes: GivenShapes = None,
-    opset: int | None = None,
-    free_batch: bool = False,
-    rebuild: bool = False,
 ) -> Saved:
-    """All of `jitkit.save`, which tells the arguments, but for the options that rewrite the saved file."""
-    file, target, module = Path(path), check_target(module, path, opset), apart_from_threads(module)
+    how = how or SaveOptions(input_shapes)
+    file, target, module = Path(path), check_target(module, path, how.opset), apart_from_threads(module)
     if not target.holds_code:
         return save_weights(module, file, target)
-    same_format = target is format_of(module) and opset is None and not rebuild
-    if same_format and not free_batch:
-        return with_tokenizer(module, file, partial(write_back, module, file, target, example_inputs, input_shapes))
-    from jitkit.saving.conversion import convert  # torch's exporter takes long to import.
+    same_format = target is format_of(module) and how.opset is None and not how.rebuild
+    if same_format and not how.free_batch:
+        write = partial(write_back, module, file, target, example_inputs, how.input_shapes)
+    else:
+        from jitkit.saving.conversion import convert  # torch's exporter takes long to import.
 
-    write = partial(convert, module, file, target, example_inputs, input_shapes, opset, free_batch, same_format)
+        write = partial(convert, module, file, target, example_inputs, how, same_format)
     return with_tokenizer(module, file, write)
 
 

@@ -7,12 +7,23 @@ from pathlib import Path
 from torch import nn
 
 from jitkit.core.atomic import staged
+from jitkit.probing.inputs import GivenShapes
 from jitkit.saving.extra_files import write_extra_files
 from jitkit_converters.formats import FORMATS
 from jitkit_converters.protocol import Finding, Format
 
 Verified = tuple[str | None, float | None, list[Finding]]
 """The runtime that ran a staged file, the largest difference there, and what else was found."""
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    """The keywords of `jitkit.save`, which explains them, less those that rewrite the saved file."""
+
+    input_shapes: GivenShapes = None
+    opset: int | None = None
+    free_batch: bool = False
+    rebuild: bool = False
 
 
 @dataclass(frozen=True)

@@ -37,16 +37,16 @@ def save_changed(
     module: nn.Module,
     file: Path,
     example_inputs: Any,
-    how: dict[str, Any],
+    how: saving.SaveOptions,
     precision: Precision | None,
     embed_preprocessing: bool,
     data: DataLike | None,
     options: dict[str, Any],
     progress: Progress | None,
 ) -> saving.Saved:
-    """`how` has the keywords of the plain save, and `options` say how `data` meets the model."""
-    target, progress = _checked_target(module, file, precision, how["opset"]), progress or Progress()
-    asked = Options(**{"input_shape": _example_shape(example_inputs) or how["input_shapes"], **options})
+    """`how` is for the plain save, and `options` say how `data` meets the model."""
+    target, progress = _checked_target(module, file, precision, how.opset), progress or Progress()
+    asked = Options(**{"input_shape": _example_shape(example_inputs) or how.input_shapes, **options})
     check_writable(file, sparing=[Path(x) for x in (data, asked.tokenizer) if isinstance(x, str | os.PathLike)])
     module = apart_from_threads(module)
     bound = None if data is None else bind_data(module, data, asked, progress)
@@ -59,13 +59,12 @@ def save_changed(
         check_geometry(module, steps, probe, reading.get("task") or metadata_of(module).task)
         choices = ", ".join(f"{flag} {value}" for flag, value in preprocessor.choices().items())
         progress.chose("embedded", choices, "the file takes uint8 RGB images, [N, height, width, 3]")
-    if example_inputs is None and not how["input_shapes"] and preprocessor is not None:
+    if example_inputs is None and not how.input_shapes and preprocessor is not None:
         example_inputs = _example_for(module, preprocessor, bound)
     with scratch_folder(file.parent) as scratch:
         first = _save_plain(module, Path(scratch, file.name), example_inputs, how, embed_preprocessing)
         if first.runtime not in (target.runtime, None):  # The stored graph is too old for its runtime's tools.
-            how["rebuild"] = True
-            first = saving.save(module, first.path, example_inputs, **how)
+            first = saving.save(module, first.path, example_inputs, replace(how, rebuild=True))
         if preprocessor is not None and not first.runnable:
             raise JitkitError(
                 f"{file.name} would take other inputs than the model, as its state is passed in or a number is fixed, "
@@ -110,9 +109,8 @@ def _example_for(module: nn.Module, preprocessor: Preprocessor, data: BoundData 
     return None
 
 
-def _save_plain(module: nn.Module, file: Path, example: Any, how: dict[str, Any], any_batch: bool) -> saving.Saved:
+def _save_plain(module: nn.Module, file: Path, example: Any, how: saving.SaveOptions, any_batch: bool) -> saving.Saved:
     if any_batch and (state := find_state(module)) and state.loaded.fixed_batch is not None:
         with suppress(JitkitError):  # Then the file keeps its batch size, as it would without the flag.
-            freed: dict[str, Any] = {**how, "free_batch": True}
-            return saving.save(module, file, example, **freed)
-    return saving.save(module, file, example, **how)
+            return saving.save(module, file, example, replace(how, free_batch=True))
+    return saving.save(module, file, example, how)

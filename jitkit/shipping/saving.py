@@ -50,7 +50,7 @@ def save(
     `embed_preprocessing` the file takes uint8 RGB images of any size. `data` calibrates int8 and measures both files;
     `options` say how it meets the model, as in `evaluate`.
     """
-    how: dict[str, Any] = {"input_shapes": input_shapes, "opset": opset, "free_batch": free_batch, "rebuild": rebuild}
+    how = saving.SaveOptions(input_shapes, opset, free_batch, rebuild)
     if unknown := options.keys() - {field.name for field in fields(Options)}:
         raise TypeError(f"save() got an unexpected keyword argument {min(unknown)!r}")
     file, patterns = Path(path), (keep_float,) if isinstance(keep_float, str) else tuple(keep_float)
@@ -63,7 +63,7 @@ def save(
                 "--data, and the flags on how it meets the model, go with --dtype or --embed-preprocessing. "
                 "To measure two files on data, use `jitkit compare --data`."
             )
-        return saving.save(module, file, example_inputs, **how)
+        return saving.save(module, file, example_inputs, how)
     from jitkit.shipping.changed import save_changed  # A plain save needs neither the pipeline nor the exporter.
 
     return save_changed(module, file, example_inputs, how, precision, embed_preprocessing, data, options, progress)
