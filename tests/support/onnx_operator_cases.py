@@ -483,6 +483,18 @@ def quantized():
         )
 
 
+def edges():
+    """Empty axes, scalars, and sizes that the specification and onnxruntime read differently."""
+    yield from (case("ReduceMean", 18, torch.empty(2, 0, dtype=dtype), [1]) for dtype in [torch.float32, torch.int64])
+    yield from (case("NonZero", 13, value) for value in [0.0, 1.0])
+    yield case("DynamicQuantizeLinear", 11, torch.empty(0, 2), results=3)
+    for side in ["SAME_UPPER", "SAME_LOWER"]:
+        yield case("ConvTranspose", 11, normal(1, 2, 3, 4), normal(2, 2, 1, 3), strides=[3, 2], auto_pad=side)
+    for mix in mixes(mode=["linear", "cubic"], antialias=[0, 1]):
+        yield case("Resize", 19, normal(1, 1, 4, 6), None, [1.0, 1.0, 0.5, 1.1], **mix)
+    yield case("GridSample", 16, normal(1, 1, 4, 5), 1.5 * normal(1, 3, 3, 2), padding_mode="border")
+
+
 FAMILIES = [
     elementwise,
     products,
@@ -499,3 +511,4 @@ FAMILIES = [
 ]
 FLOAT_CASES = [item for family in FAMILIES for item in family()]
 QUANTIZED_CASES = list(quantized())
+EDGE_CASES = list(edges())

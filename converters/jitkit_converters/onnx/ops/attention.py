@@ -87,11 +87,14 @@ def attention(
     softmax_precision: int | None = None,
     num_results: int = 1,
 ) -> tuple[Tensor, ...]:
+    """No mask of one column for several keys, which the specification both broadcasts and pads"""
     q = split_heads(query, q_num_heads)
     k = after_past(past_key, split_heads(key, kv_num_heads))
     v = after_past(past_value, split_heads(value, kv_num_heads))
     bias = mask if mask is None or mask.dtype != torch.bool else forbid(None, mask, q)
     if bias is not None and bias.shape[-1] != k.shape[2]:
+        if bias.shape[-1] == 1 and key_lengths is None:
+            raise ValueError("a mask of one column may be broadcast or padded; expand it to the number of keys")
         bias = F.pad(bias.to(q.dtype), (0, k.shape[2] - bias.shape[-1]), value=-math.inf)
     offset: Tensor | int = 0 if past_key is None else past_key.shape[2]
     if key_lengths is not None:

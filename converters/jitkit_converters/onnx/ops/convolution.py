@@ -68,7 +68,8 @@ def conv_transpose(
         wanted = output_shape[-rank:] if output_shape else [n * s for n, s in zip(sizes, window.strides, strict=True)]
         totals = [(sizes[i] - 1) * window.strides[i] + extra[i] + window.spans[i] - wanted[i] for i in range(rank)]
         before, after = split_padding([max(total, 0) for total in totals], auto_pad)
-        extra = [more - min(total, 0) for more, total in zip(extra, totals, strict=True)]
+        if output_shape:  # SAME alone never lengthens the result, in onnxruntime and in ONNX's shape inference.
+            extra = [more - min(total, 0) for more, total in zip(extra, totals, strict=True)]
     extra = [more + start - end for more, start, end in zip(extra, before, after, strict=True)]
     convolve = _TRANSPOSED[w.ndim]
     if all(0 <= more < stride for more, stride in zip(extra, window.strides, strict=True)):

@@ -3,7 +3,6 @@
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import only
@@ -92,8 +91,8 @@ def tf_idf_vectorizer(
         skips = (1 if length == 1 else max_skip_count + 1) if min_gram_length <= length <= max_gram_length else 0
         found.append(_occurrences(rows, pool.reshape(-1, length), range(skips)))
     counts = torch.cat(found, 1).float()
-    y = counts.new_zeros(rows.shape[0], max(ngram_indexes) + 1).index_add(1, rows.new_tensor(ngram_indexes), counts)
-    y = y.clamp(max=1) if mode == "IDF" else y
-    if weights and mode != "TF":
-        y = y * F.pad(y.new_tensor(weights), (0, y.shape[1] - len(weights)))
+    counts = counts.clamp(max=1) if mode == "IDF" else counts
+    counts = counts * counts.new_tensor(weights) if weights and mode != "TF" else counts
+    y, columns = counts.new_zeros(rows.shape[0], max(ngram_indexes) + 1), rows.new_tensor(ngram_indexes)
+    y = y.scatter_reduce(1, columns.expand_as(counts), counts, "amax" if mode == "IDF" else "sum", include_self=False)
     return y if x.ndim == 2 else y[0]

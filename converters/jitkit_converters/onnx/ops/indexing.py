@@ -141,7 +141,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 
 @op("NonZero", since=9)
 def non_zero(x: Tensor) -> Tensor:
-    return x.nonzero().T
+    return torch.atleast_1d(x).nonzero().T  # A scalar has one axis here, as in onnxruntime.
 
 
 @op("OneHot", since=9, static=(1,))

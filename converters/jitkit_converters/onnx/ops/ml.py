@@ -17,9 +17,9 @@ Transform = Literal["NONE", "SOFTMAX", "LOGISTIC"]
 _LEARNED = ("coefficients", "intercepts")
 
 
-def _scores(x: Tensor, coefficients: Tensor, intercepts: Tensor | None) -> Tensor:
+def _scores(x: Tensor, coefficients: Tensor, intercepts: Tensor | None, count: int) -> Tensor:
     rows = torch.atleast_2d(x).to(coefficients.dtype)
-    return F.linear(rows, coefficients.reshape(-1, rows.shape[1]), intercepts)
+    return F.linear(rows, coefficients.reshape(count, -1), None if intercepts is None else intercepts.reshape(count))
 
 
 def _transformed(scores: Tensor, transform: Transform) -> Tensor:
@@ -53,7 +53,7 @@ def linear_regressor(
     post_transform: Transform = "NONE",
     targets: int = 1,
 ) -> Tensor:
-    return _transformed(_scores(x, coefficients, intercepts), post_transform)
+    return _transformed(_scores(x, coefficients, intercepts, targets), post_transform)
 
 
 @ml("LinearClassifier", learned=_LEARNED, check=_scores_each_class)
@@ -67,7 +67,7 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: Transform = "NONE",
 ) -> tuple[Any, Tensor]:
-    scores = _scores(x, coefficients, intercepts)
+    scores = _scores(x, coefficients, intercepts, len(classlabels_strings or classlabels_ints))
     best = scores.argmax(1)
     if classlabels_strings:
         return np.array(classlabels_strings, dtype=object)[best.numpy(force=True)], _transformed(scores, post_transform)

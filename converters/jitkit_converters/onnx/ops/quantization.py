@@ -90,7 +90,8 @@ def dequantize_linear(
 @op("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Tensor, *, carry: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     x = _at_least_float32(x)
-    low, high = x.detach().min().clamp(max=0), x.detach().max().clamp(min=0)
+    values = x.detach() if x.numel() else x.new_zeros(())
+    low, high = values.min().clamp(max=0), values.max().clamp(min=0)
     scale = torch.where(high == low, 1, (high - low) / 255)
     zero = (-low / scale).clamp(0, 255).round()
     return _rounded(x / scale, zero, torch.uint8, carry), scale, zero.to(torch.uint8)

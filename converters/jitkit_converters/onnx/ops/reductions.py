@@ -57,6 +57,8 @@ def reduce_sum(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 
 @_reduction("ReduceMean")
 def reduce_mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    if any(isinstance(x.shape[axis], int) and x.shape[axis] == 0 for axis in axes):
+        return x.sum(axes, keep)  # The specification leaves the mean of nothing open, and onnxruntime gives 0.
     return _real(x).mean(axes, keep)
 
 

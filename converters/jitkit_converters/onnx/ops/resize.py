@@ -163,10 +163,13 @@ def resize(
     coordinates = coordinate_transformation_mode
     crops = coordinates == "tf_crop_and_resize"
     changed = _changed_axes(x, roi if crops else None, scales, sizes, axes, keep_aspect_ratio_policy)
-    if not crops and all(axis.length == axis.size for axis in changed):
-        return x  # As in onnxruntime, scales too close to 1 to change the shape change nothing.
+    # As in onnxruntime, scales too close to 1 to change the shape change nothing. With `antialias`, it goes by axis.
+    resized = [axis for axis in changed if crops or axis.length != axis.size]
+    if not resized:
+        return x
+    changed = resized if antialias else changed
     plain = not antialias and (mode != "cubic" or (cubic_coeff_a == -0.75 and not exclude_outside))
-    if changed and plain and (arguments := _torch_arguments(x, changed, mode, coordinates, nearest_mode)):
+    if plain and (arguments := _torch_arguments(x, changed, mode, coordinates, nearest_mode)):
         lengths = {axis.axis: axis.length for axis in changed}
         return F.interpolate(x, [lengths.get(i, x.shape[i]) for i in range(2, x.ndim)], **arguments)
     y = x if mode == "nearest" or x.is_floating_point() else x.double()

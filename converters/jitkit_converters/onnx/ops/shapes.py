@@ -132,6 +132,8 @@ def pad(
     amounts = last_axis_first(before, after)
     if mode != "constant":
         return _pad_from_itself(x, before, after, mode)
+    if isinstance(value, int) and abs(value) > 2**53:  # F.pad would round it to a double.
+        value = x.new_tensor(value)
     if not isinstance(value, Tensor):
         return _pad_with(x, amounts, value or 0)
     if value.numel() == 0:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from onnx import TensorProto
 
-from jitkit_converters.onnx.ops import arithmetic, casts, dtypes
+from jitkit_converters.onnx.ops import arithmetic, casts, dtypes, shapes
 
 SMALL = [TensorProto.INT4, TensorProto.UINT4, TensorProto.INT2, TensorProto.UINT2, TensorProto.FLOAT4E2M1]
 
@@ -18,6 +18,11 @@ def test_casts_below_eight_bits_equal_numpys(number):
     assert (
         casts.cast(dtypes.from_numpy(expected), to=TensorProto.FLOAT).tolist() == expected.astype(np.float32).tolist()
     )
+
+
+@pytest.mark.parametrize("value", [2**60 + 1, 2**63 - 1])
+def test_padding_with_a_large_integer_is_exact(value):
+    assert shapes.pad(torch.tensor([1]), [1, 0], value).tolist() == [value, 1]
 
 
 def test_largest_uint64_values_add_exactly_and_are_not_compared_wrongly():

@@ -105,6 +105,28 @@ def test_attribute_value_that_is_not_implemented_is_objected_to_by_name(item, na
     assert named in objection(item.operator, len(item.inputs), item.attributes)
 
 
+@pytest.mark.parametrize(
+    "item",
+    [
+        case("Attention", 23, x, x, x, torch.zeros(4, 1)),
+        case("LinearClassifier", 1, plane, coefficients=[1.0] * 4, classlabels_ints=[0, 1], domain=ML),
+        case("LinearRegressor", 1, plane, coefficients=[1.0] * 8, domain=ML),
+        case("LinearRegressor", 1, plane, coefficients=[1.0] * 8, intercepts=[1.0], targets=2, domain=ML),
+    ],
+    ids=str,
+)
+def test_shapes_that_have_no_single_meaning_are_an_error(item):
+    with pytest.raises((ValueError, RuntimeError), match=r"one column|shape"):
+        item.call()
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("TF", [2, 1, 1]), ("IDF", [5, 7, 3]), ("TFIDF", [10, 7, 3])])
+def test_weights_of_n_grams_are_in_the_order_of_the_pool(mode, expected):
+    pool = {"pool_int64s": [1, 2, 3], "weights": [3.0, 5.0, 7.0], "ngram_indexes": [2, 0, 1], "ngram_counts": [0]}
+    lengths = {"min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0}
+    assert case("TfIdfVectorizer", 9, [1, 2, 2, 3], mode=mode, **pool, **lengths).call()[0].tolist() == expected
+
+
 def test_second_registration_of_a_version_is_refused():
     with pytest.raises(ValueError, match="twice"):
         registry.op("Relu", since=1)(torch.relu)
