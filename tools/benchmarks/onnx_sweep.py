@@ -2,8 +2,9 @@
 
     python -m tools.benchmarks.onnx_sweep [--exporter dynamo|legacy] [NAME ...]
 
-A file passes if it equals its original at batch 5, every parameter gets a gradient, a few steps lower the loss,
-and the saved file passes the check in onnxruntime. The legacy exporter needs a torch that has torch.jit.
+A file passes if it equals its original at batch 5, every weight gets a gradient, a step lowers the loss, and the
+saved file passes the check in onnxruntime. Only ones and zeros that the exporter made up may be held fixed.
+The legacy exporter needs a torch that has torch.jit.
 """
 
 import argparse
@@ -35,7 +36,14 @@ def relative_error(actual, expected):
     return ((actual - expected).abs().max() / expected.abs().max()).item()
 
 
-def check_training(model, inputs):
+def is_made_up(tensor, original):
+    """Whether it is all ones or all zeros and no weight of the original, as those around an exported GroupNorm are."""
+    values = tensor.flatten()
+    is_neutral = (values == 1).all() or not values.any()
+    return is_neutral and not any(torch.equal(values, weight.flatten()) for weight in original.parameters())
+
+
+def check_training(model, weights, inputs):
     """In eval mode, so that dropout adds no noise to the loss."""
     target = model(*inputs).detach() * 0.5
     losses = []
@@ -44,10 +52,10 @@ def check_training(model, inputs):
         loss = (model(*inputs) - target).square().mean()
         loss.backward()
         losses.append(loss.item())
-        idle = [name for name, parameter in model.named_parameters() if parameter.grad is None]
+        idle = [name for name, parameter in weights.items() if parameter.grad is None]
         assert not idle, f"no gradient for {idle}"
-        slope = sum(parameter.grad.square().sum() for parameter in model.parameters())
-        torch.optim.SGD(model.parameters(), 0.001 * loss.item() / slope.item()).step()
+        slope = sum(parameter.grad.square().sum() for parameter in weights.values())
+        torch.optim.SGD(weights.values(), 0.001 * loss.item() / slope.item()).step()
     assert losses[1] < losses[0], f"the loss went from {losses[0]} to {losses[1]}"
 
 
@@ -56,9 +64,10 @@ def check(path, original, inputs):
     with torch.no_grad():
         error = relative_error(model(*inputs), original(*inputs))
     assert error < TOLERANCE, f"off by {error:.1e}"
-    check_training(model, inputs)
+    weights = {name: x for name, x in model.named_parameters() if x.requires_grad or not is_made_up(x, original)}
+    check_training(model, weights, inputs)
     model.save(path.with_name("tuned.onnx"), [x[:1] for x in inputs])
-    counts = [sum(parameter.numel() for parameter in module.parameters()) for module in (model, original)]
+    counts = [sum(parameter.numel() for parameter in group) for group in (weights.values(), original.parameters())]
     codes = " ".join(finding.code for finding in model.findings)
     return f"{error:.0e}, {counts[0]:,} of {counts[1]:,} parameters, {codes}"
 
