@@ -1,6 +1,7 @@
 """docs/onnx-operators.md, as the table of operators gives it."""
 
 import inspect
+import textwrap
 import typing
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -13,114 +14,140 @@ from tests.support.onnx_node_tests import expected_failures
 
 PAGE = Path(__file__).parents[2] / "docs/onnx-operators.md"
 LOWERED = {"Constant", *control.BODIES}
-DOMAINS = {
-    "": "The default domain",
-    "com.microsoft": "com.microsoft",
-    "ai.onnx.ml": "ai.onnx.ml",
-    "ai.onnx.preview": "ai.onnx.preview",
-}
 
-INTRODUCTION = """\
+TEMPLATE = """\
 # ONNX operators
 
 `python -m tools.docs.onnx_operator_page` writes this page from the code, here with onnx {version} (opset {opset}).
 
-Each operator follows the rules of the opset that the file declares. A file with an operator, attribute or attribute
-value that is not implemented is refused at load, and the message names the node. A limit that depends on the shape
-of an input is an error at the call.
+jitkit reads every version of each operator below, by the rules of the opset that the file declares. An operator,
+attribute or attribute value that is not implemented is refused at load, and the message names the node. A limit that
+depends on the shape of an input is an error at the call.
 
-| Column | Meaning |
-|---|---|
-| Opsets | The versions in the specification, all of which are read. "From 1" marks an operator that it does not list. |
-| Form | *direct*: a torch function. *function*: ONNX's own definition, expanded at load. *graph*: read by the loader. |
-| Values and limits | The values that an attribute may have, where it has a fixed set, and what is left out. |
+## Implemented
 
-## Limits of all operators
+{implemented}
 
-- Graph inputs and outputs cannot have fewer than 8 bits, or be strings other than class labels.
-- Stored 4-bit and 2-bit tensors are read.
+These are expanded at load from ONNX's own definitions:
+
+{expanded}
+
+## Not implemented
+
+{missing}
+- **com.microsoft:** all that are not listed above
+
+## Limits
+
+- Graph inputs and outputs cannot have fewer than 8 bits, or be strings other than class labels. Stored 4-bit and 2-bit
+  tensors are read. No operator makes strings or 6-bit floats.
 - Comparing or dividing uint64 values from 2^63 on is an error.
-- Random operators draw from torch's generator: `torch.manual_seed` fixes them, and their `seed` attribute does not.
-- Quantized operators pass the gradient straight through the rounding, and stop it where a value is clipped.
-- Nothing has run on a GPU.
+- Random operators and Dropout draw from torch's generator: `torch.manual_seed` fixes them, and `seed` does not.
+
+| Operator | Limit, or the values that an attribute may have |
+|---|---|
+{limits}
 
 ## How they are checked
 
-| Check | Command |
-|---|---|
-| ONNX's node tests, each loaded as a file | `python -m tools.benchmarks.onnx_node_tests` |
-| Old opsets and mixes of attributes, against onnxruntime | `pytest {tests}/test_against_onnxruntime.py` |
-| Gradients, against finite differences in float64 | `pytest {tests}/test_gradients.py` |
-| LSTM, GRU and RNN, against torch's layers | `pytest {tests}/test_recurrent.py` |
+On an x86-64 CPU, {passed:,} of the 2,228 node tests of onnx 1.24, each loaded as a file, give the right shape and type
+and values within rtol 1e-3 and atol 1e-5 (`python -m tools.benchmarks.onnx_node_tests`). None returns a wrong value.
+Of the rest, {refused} are refused at load, {imprecise} compute in 16-bit floats and are within rtol 1e-2 and atol
+1e-3, and {random} expect the numbers of numpy's random generator.
 
-On an x86-64 CPU, {passed:,} of the 2,228 node tests of onnx 1.24 pass with the right shape and type and values within
-rtol 1e-3 and atol 1e-5. `{tests}/expected_failures.txt` lists the rest: {refused} are refused at load,
-{imprecise} compute in 16-bit floats and are within rtol 1e-2 and atol 1e-3, and {random} expect the numbers of
-numpy's random generator. None returns a wrong value.
+`pytest tests/converters/onnx/ops` also checks old opsets and mixes of attributes against onnxruntime, gradients against
+finite differences in float64, and the recurrent layers against torch's. `expected_failures.txt` there lists the node
+tests that do not pass.
 
 ## Where runtimes disagree
 
-| Case | jitkit follows |
-|---|---|
-| Nearest Resize at a position exactly between two pixels; the size that a scale gives | onnxruntime, in float32 |
-| Resize with `tf_crop_and_resize` along an axis that keeps its size | The specification: it crops |
-| Resize by scales that leave the whole shape as it is | onnxruntime: nothing changes |
-| Linear Resize of integers | ONNX's reference: it rounds, where onnxruntime can be lower by 1 |
-| Slice with a negative step, up to the largest int32 or int64 | onnxruntime: it runs to the start of the axis |
-| `SAME` padding with a stride longer than the window | No padding, where onnxruntime can shift the windows |
-| MaxPool with `SAME` padding and `dilations` | The specification: the padding covers the dilated window |
-| Recurrent Affine and ScaledTanh without `activation_alpha` | An alpha of 1, where onnxruntime takes 0 |
-| AveragePool with `ceil_mode` and `count_include_pad` | onnxruntime and torch: what overhangs is not counted |
-| `clip` of LSTM | onnxruntime: it bounds the gates, and not the cell state |
-| Running variance of a BatchNormalization that follows `train()` | torch: unbiased |
+jitkit follows onnxruntime:
+
+- **Resize:** nearest positions and the size that a scale gives are computed in float32. Scales that leave the shape as
+  it is change nothing, and with `antialias` that holds for each axis.
+- **Slice** with a negative step, up to the largest int32 or int64, runs to the start of the axis.
+- **AveragePool** with `ceil_mode` and `count_include_pad` does not count what overhangs.
+- **ConvTranspose** with `SAME` and a stride longer than the kernel is not lengthened.
+- **ReduceMean** of nothing is 0, **NonZero** gives a scalar one axis, and **LSTM**'s `clip` spares the cell state.
+- **Loop** stops when its body's condition is false, even if it has no condition input.
+
+jitkit differs from onnxruntime:
+
+| Case | jitkit | onnxruntime |
+|---|---|---|
+| `tf_crop_and_resize` along an axis that keeps its size | Crops, as specified | Does not |
+| Linear Resize of integers | Rounds, as ONNX's reference does | Can be lower by 1 |
+| `SAME` padding with a stride longer than the window | No padding | Can shift the windows |
+| MaxPool with `SAME` and `dilations` | Pads for the dilated window, as specified | Does not |
+| Recurrent Affine, ScaledTanh and ThresholdedRelu without `activation_alpha` | An alpha of 1 | 0 |
+| MatMulNBits with `g_idx` and packed zero points | As specified | Its CPU kernel is off even for the plain grouping |
+| TfIdfVectorizer's `weights` | In the pool's order, as specified | So in 1.32; in the output's order in 1.27 |
+| Inverse one-sided DFT to fewer samples than its bins hold | numpy's `irfft` | Other values |
+| Nearest GridSample, reflected, exactly between two pixels | As torch | Can take the other pixel |
+| AffineGrid with `align_corners` on an axis of size 1 | Its middle, as torch | Its end |
+| Clip of an infinity without a bound on that side | Infinite, as in torch | The largest float |
+| NaN in ReduceMax, ReduceMin, ArgMax, ArgMin and ThresholdedRelu | Wins, as in torch | Can be passed over |
+| An integer reduction that overflows | Wraps around | Can saturate |
+| Running variance of a BatchNormalization that follows `train()` | Unbiased, as in torch | Not updated |
+| The Atan of 0/0, a phase in silence | 0 | NaN, or the phase of rounding noise |
+
+A graph that takes the phase of a spectrum can magnify rounding. The first and last bins of a real signal are real:
+jitkit gives an imaginary part of exactly 0 and onnxruntime up to 7e-7, whose sign turns a phase of -π into π. So the
+waveform of Kokoro-82M differs from onnxruntime's by 0.84 of its peak (8 tokens, a random style), and onnxruntime's from
+itself by 0.82 when the style moves by one ulp. Given onnxruntime's inputs, each of the 2,463 nodes is within 5e-6 of
+its peak; given onnxruntime's STFT, the waveform is within 6e-6.
 """
 
 
 def schemas():
     found = defaultdict(list)
-    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version):
+    for schema in onnx.defs.get_all_schemas_with_history():
         found[schema.domain, schema.name].append(schema)
     return found
 
 
-def limits(versions):
-    values, notes = defaultdict(dict), {}
-    for _, operator in sorted(versions.items()):
-        for name, parameter in inspect.signature(operator.function).parameters.items():
-            if typing.get_origin(parameter.annotation) is typing.Literal:
-                values[name] |= dict.fromkeys(
-                    str(value) for value in typing.get_args(parameter.annotation) if value != ""
-                )
-        for source in (operator.function, operator.check):
-            if source is not None and source.__doc__:
-                notes[" ".join(source.__doc__.split())] = None
-    return ". ".join([*notes, *(f"`{name}`: {', '.join(allowed)}" for name, allowed in sorted(values.items()))])
+def choices(versions):
+    """Each attribute that has a fixed set of values, with that set."""
+    parameters = [item for each in versions.values() for item in inspect.signature(each.function).parameters.values()]
+    literals = (item for item in parameters if typing.get_origin(item.annotation) is typing.Literal)
+    return {(item.name, typing.get_args(item.annotation)) for item in literals}
 
 
-def form(key, history):
-    if key in OPERATORS:
-        return "direct"
-    if not key[0] and key[1] in LOWERED:
-        return "graph"
-    return "function" if all(item.has_function or item.has_context_dependent_function for item in history) else None
+def limits():
+    """The default domain takes all the values that ONNX specifies, so only other sets are shown."""
+    specified = set().union(*(choices(versions) for (domain, _), versions in OPERATORS.items() if not domain))
+    names = defaultdict(list)
+    for (domain, name), versions in sorted(OPERATORS.items()):
+        sources = (source for item in versions.values() for source in (item.function, item.check) if source)
+        notes = list(dict.fromkeys(source.__doc__ for source in sources if source.__doc__))
+        for attribute, values in sorted(choices(versions) - specified):
+            notes.append(f"`{attribute}`: {', '.join(str(value) for value in values if value != '')}")
+        if notes:
+            names[". ".join(notes)].append(f"{name} ({domain})" if domain and ("", name) in OPERATORS else name)
+    return "\n".join(f"| {', '.join(group)} | {note} |" for note, group in names.items())
+
+
+def by_domain(keys):
+    names = defaultdict(list)
+    for domain, name in sorted(keys):
+        names[domain or "Default domain"].append(name)
+    items = (f"- **{domain}:** {', '.join(group)}" for domain, group in names.items())
+    return "\n".join(textwrap.fill(item, 120, subsequent_indent="  ") for item in items)
 
 
 def page():
     known = schemas()
-    forms = {key: form(key, known[key]) for key in sorted({*known, *OPERATORS})}
+    implemented = {*OPERATORS, *(("", name) for name in LOWERED)}
+    rest = known.keys() - implemented
+    expanded = {key for key in rest if all(s.has_function or s.has_context_dependent_function for s in known[key])}
     outcomes = Counter(expected_failures().values())
-    facts = {"version": onnx.__version__.rpartition(".")[0], "opset": onnx.defs.onnx_opset_version()}
-    lines = [
-        INTRODUCTION.format(tests="tests/converters/onnx/ops", passed=2228 - outcomes.total(), **facts, **outcomes)
-    ]
-    for domain, title in DOMAINS.items():
-        lines += [f"## {title}", "", "| Operator | Opsets | Form | Values and limits |", "|---|---|---|---|"]
-        for key in (key for key in forms if key[0] == domain and forms[key]):
-            opsets = ", ".join(str(schema.since_version) for schema in known[key]) or "from 1"
-            lines.append(f"| {key[1]} | {opsets} | {forms[key]} | {limits(OPERATORS.get(key, {}))} |")
-        lines.append("")
-    lines += ["## Not implemented", "", "| Domain | Operators |", "|---|---|"]
-    for domain in sorted({domain for (domain, _), how in forms.items() if how is None}):
-        missing = [name for (its, name), how in forms.items() if its == domain and how is None]
-        lines.append(f"| {domain or 'default'} | {', '.join(missing)} |")
-    return "\n".join([*lines, "| com.microsoft | All that are not listed above |", ""])
+    return TEMPLATE.format(
+        version=onnx.__version__.rpartition(".")[0],
+        opset=onnx.defs.onnx_opset_version(),
+        implemented=by_domain(implemented),
+        expanded=by_domain(expanded),
+        missing=by_domain(rest - expanded),
+        limits=limits(),
+        passed=2228 - outcomes.total(),
+        **outcomes,
+    )

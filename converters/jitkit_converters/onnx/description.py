@@ -5,9 +5,10 @@ from pathlib import Path
 
 from onnx import GraphProto, ModelProto, NodeProto
 
-from jitkit_converters.onnx.file import external_data, protos, tensors
+from jitkit_converters.onnx.file import external_data, protos
 from jitkit_converters.onnx.file.protos import text
 from jitkit_converters.onnx.file.signature import signature_of
+from jitkit_converters.onnx.ops.dtypes import type_name
 from jitkit_converters.protocol import Description, NodeSummary, TensorSummary
 
 
@@ -40,4 +41,4 @@ def _stored_tensors(model: ModelProto) -> tuple[TensorSummary, ...]:
     named = [(t.name, t) for scope in protos.scopes(model) if isinstance(scope, GraphProto) for t in scope.initializer]
     constants = [node for _, node in protos.sites(model) if node.op_type == "Constant" and node.output]
     named += [(node.output[0], item.t) for node in constants for item in node.attribute if item.HasField("t")]
-    return tuple(TensorSummary(text(name), tuple(t.dims), tensors.type_name(t.data_type), False) for name, t in named)
+    return tuple(TensorSummary(text(name), tuple(t.dims), type_name(t.data_type), False) for name, t in named)

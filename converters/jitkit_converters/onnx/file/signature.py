@@ -2,8 +2,9 @@
 
 from onnx import GraphProto, TensorProto, TypeProto, ValueInfoProto
 
-from jitkit_converters.onnx.file.tensors import PACKED_BITS, type_name
-from jitkit_converters.onnx.ops.dtypes import DTYPES
+from jitkit_converters.onnx.file.protos import text
+from jitkit_converters.onnx.file.tensors import PACKED_BITS
+from jitkit_converters.onnx.ops.dtypes import DTYPES, type_name
 from jitkit_converters.protocol import Axis, Signature, ValueSpec
 
 
@@ -28,7 +29,7 @@ def _class_labels(graph: GraphProto) -> tuple[str, ...]:
         if picks and (table := stored.get(node.input[0])):
             found.append([*table.string_data, *table.int32_data, *table.int64_data])
     labels = next(filter(None, reversed(found)), [])
-    return tuple(label.decode(errors="replace") if isinstance(label, bytes) else str(label) for label in labels)
+    return tuple(str(label) if isinstance(label, int) else text(label) for label in labels)
 
 
 def label_tables(graph: GraphProto) -> dict[str, list[str]]:
@@ -37,7 +38,7 @@ def label_tables(graph: GraphProto) -> dict[str, list[str]]:
     for node in graph.node if tables else ():
         for name in node.input[node.op_type == "ArrayFeatureExtractor" :]:
             tables.pop(name, None)
-    return {name: [text.decode(errors="replace") for text in table.string_data] for name, table in tables.items()}
+    return {name: list(map(text, table.string_data)) for name, table in tables.items()}
 
 
 def spec_of(value: ValueInfoProto) -> ValueSpec:

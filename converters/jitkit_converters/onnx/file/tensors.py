@@ -23,11 +23,6 @@ PACKED_BITS: dict[int, int] = {
 """The types that a file packs several to a byte. In memory, each value has a byte."""
 
 
-def type_name(data_type: int) -> str:
-    known = data_type in TensorProto.DataType.values()
-    return TensorProto.DataType.Name(data_type).lower() if known else f"type {data_type}"
-
-
 def byte_count(proto: TensorProto) -> int:
     if any(size < 0 for size in proto.dims):
         raise DamageError(f"the tensor {proto.name!r} has the shape {list(proto.dims)}")

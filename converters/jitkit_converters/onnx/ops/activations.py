@@ -155,7 +155,6 @@ def dropout(
     training: bool = False,
     num_results: int = 1,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`seed` gives way to torch's generator"""
     share = 0.5 if ratio is None else only(ratio)
     active = training if training_mode is None else bool(only(training_mode))
     if num_results == 1:

@@ -49,7 +49,6 @@ def _type_number(name: str | int) -> int:
 
 
 def _known_name(attributes: dict[str, Any]) -> str | None:
-    """`to`: no strings or 6-bit floats"""
     return known_type("to")({"to": _type_number(attributes.get("to", -1))})
 
 

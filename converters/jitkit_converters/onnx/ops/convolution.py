@@ -8,6 +8,7 @@ from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import Ints
 from jitkit_converters.onnx.ops.registry import op
+from jitkit_converters.onnx.ops.shapes import along
 from jitkit_converters.onnx.ops.windows import AutoPad, even_padding, last_axis_first, place, split_padding
 
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
@@ -76,7 +77,7 @@ def conv_transpose(
         return convolve(x, w, b, window.strides, before, extra, group, window.dilations)
     y = convolve(x, w, None, window.strides, 0, 0, group, window.dilations)
     y = F.pad(y, last_axis_first([-n for n in before], [more - n for more, n in zip(extra, before, strict=True)]))
-    return y if b is None else y + b.reshape(-1, *[1] * rank)
+    return y if b is None else y + along(b, 1, y.ndim)
 
 
 @op("Col2Im", since=18, static=(1, 2))

@@ -1,4 +1,4 @@
-"""Constants, ranges and random numbers."""
+"""Constants, ranges and random numbers. These come from torch's generator, whatever `seed` says."""
 
 import math
 from typing import Any
@@ -52,7 +52,6 @@ def random_normal(
     seed: float | None = None,
     device: Device = None,
 ) -> Tensor:
-    """`seed` gives way to torch's generator"""
     return torch.randn(shape, dtype=torch_dtype(dtype), device=device) * scale + mean
 
 
@@ -60,7 +59,6 @@ def random_normal(
 def random_normal_like(
     x: Tensor, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Tensor:
-    """`seed` gives way to torch's generator"""
     return torch.randn_like(x, dtype=torch_dtype(dtype) if dtype else x.dtype) * scale + mean
 
 
@@ -74,7 +72,6 @@ def random_uniform(
     seed: float | None = None,
     device: Device = None,
 ) -> Tensor:
-    """`seed` gives way to torch's generator"""
     return torch.rand(shape, dtype=torch_dtype(dtype), device=device) * (high - low) + low
 
 
@@ -82,17 +79,14 @@ def random_uniform(
 def random_uniform_like(
     x: Tensor, *, dtype: int | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Tensor:
-    """`seed` gives way to torch's generator"""
     return torch.rand_like(x, dtype=torch_dtype(dtype) if dtype else x.dtype) * (high - low) + low
 
 
 @op("Bernoulli", since=15, **_TYPED)
 def bernoulli(x: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
-    """`seed` gives way to torch's generator"""
     return torch.bernoulli(x.detach()).to(torch_dtype(dtype) if dtype else x.dtype)
 
 
 @op("Multinomial", since=7, **_TYPED)
 def multinomial(x: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Tensor:
-    """`seed` gives way to torch's generator"""
     return torch.multinomial(torch.exp(x - x.amax(-1, keepdim=True)), sample_size, True).to(torch_dtype(dtype))

@@ -47,13 +47,13 @@ _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 def torch_dtype(number: int) -> torch.dtype:
     if number not in DTYPES:
-        raise ValueError(f"torch has no type for {_type_name(number)}")
+        raise ValueError(f"torch has no type for {type_name(number)}")
     return DTYPES[number]
 
 
-def _type_name(number: int) -> str:
+def type_name(number: int) -> str:
     known = number in onnx.TensorProto.DataType.values()
-    return onnx.TensorProto.DataType.Name(number) if known else f"element type {number}"
+    return onnx.TensorProto.DataType.Name(number).lower() if known else f"type {number}"
 
 
 def known_type(attribute: str) -> Callable[[dict[str, Any]], str | None]:
@@ -61,9 +61,8 @@ def known_type(attribute: str) -> Callable[[dict[str, Any]], str | None]:
 
     def check(attributes: dict[str, Any]) -> str | None:
         number = attributes.get(attribute)
-        return None if not number or number in DTYPES else f"{attribute}={_type_name(number)}"
+        return None if not number or number in DTYPES else f"{attribute}={type_name(number)}"
 
-    check.__doc__ = f"`{attribute}`: no strings or 6-bit floats"
     return check
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import Ints, listed, only
 from jitkit_converters.onnx.ops.registry import op
+from jitkit_converters.onnx.ops.shapes import along
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
@@ -19,6 +20,10 @@ def _from_start(indices: Tensor, size: int) -> Tensor:
     # Not a remainder: an index that is out of range has to stay an error.
     indices = indices.long()
     return torch.where(indices < 0, indices + size, indices)
+
+
+def _positions(x: Tensor, axis: int, rank: int) -> Tensor:
+    return along(torch.arange(x.shape[axis], device=x.device), axis, rank)
 
 
 def backward_end(end: int) -> int:
@@ -70,10 +75,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @op("GatherND", since=11, weights=(0,))
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    batches = [
-        torch.arange(x.shape[axis], device=x.device).reshape(-1, *[1] * (indices.ndim - 2 - axis))
-        for axis in range(batch_dims)
-    ]
+    batches = [_positions(x, axis, indices.ndim - 1) for axis in range(batch_dims)]
     return x[(*batches, *indices.long().unbind(-1))]
 
 
@@ -112,24 +114,19 @@ def tensor_scatter(
     axis: int = -2,
     mode: Literal["linear", "circular"] = "linear",
 ) -> Tensor:
-    positions = _along(axis, update)
+    positions = _positions(update, axis, update.ndim)
     if write_indices is not None:
-        positions = positions + write_indices.reshape(-1, *[1] * (update.ndim - 1))
+        positions = positions + along(write_indices, 0, update.ndim)
     if mode == "circular":
         positions = positions % cache.shape[axis]
     return cache.scatter(axis, positions.expand(update.shape), update.to(cache.dtype))
-
-
-def _along(axis: int, x: Tensor) -> Tensor:
-    """0, 1, 2, ... along one axis of `x`, shaped to broadcast with it."""
-    return torch.arange(x.shape[axis], device=x.device).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
 
 
 @op("ReverseSequence", since=10)
 def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
 ) -> Tensor:
-    steps, lengths = _along(time_axis, x), lengths.reshape(-1, *[1] * (x.ndim - 1 - batch_axis))
+    steps, lengths = _positions(x, time_axis, x.ndim), along(lengths, batch_axis, x.ndim)
     return x.gather(time_axis, torch.where(steps < lengths, lengths - 1 - steps, steps).expand(x.shape))
 
 

@@ -1,13 +1,14 @@
 """Matrix products."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops.dtypes import via_int64
-from jitkit_converters.onnx.ops.registry import op
+from jitkit_converters.onnx.ops.registry import attributes_of, op
 
 
 def _exactly(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
@@ -44,19 +45,10 @@ def gemm(
 
 
 @op("Gemm", since=1, weights=(0, 1, 2))
-def gemm_of_flattened(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    broadcast: int = 0,
-) -> Tensor:
+@attributes_of(gemm)
+def gemm_of_flattened(a: Tensor, b: Tensor, c: Tensor, *, broadcast: int = 0, **product: Any) -> Tensor:
     # Caffe2 flattened both factors, and the files that it exported rely on that.
-    return gemm(a.flatten(1), b.flatten(1), c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return gemm(a.flatten(1), b.flatten(1), c, **product)
 
 
 @op("Einsum", since=12, weights=tuple(range(8)))

@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops import activations
-from jitkit_converters.onnx.ops.arguments import Ints
 from jitkit_converters.onnx.ops.arithmetic import clip
 from jitkit_converters.onnx.ops.convolution import conv
 from jitkit_converters.onnx.ops.linear import gemm
 from jitkit_converters.onnx.ops.normalization import layer_normalization, rms_normalization
-from jitkit_converters.onnx.ops.registry import op
-from jitkit_converters.onnx.ops.windows import AutoPad
+from jitkit_converters.onnx.ops.registry import attributes_of, op
 
 microsoft = partial(op, since=1, domain="com.microsoft")
 
@@ -26,9 +24,7 @@ def plus(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
 
 
-@microsoft("Gelu")
-def gelu(x: Tensor) -> Tensor:
-    return F.gelu(x)
+microsoft("Gelu")(activations.gelu)
 
 
 @microsoft("BiasGelu", weights=(1,))
@@ -142,6 +138,7 @@ def _activate(x: Tensor, name: Activation, parameters: Sequence[float | None]) -
 
 
 @microsoft("FusedGemm", weights=(0, 1, 2))
+@attributes_of(gemm)
 def fused_gemm(
     a: Tensor,
     b: Tensor,
@@ -150,16 +147,13 @@ def fused_gemm(
     activation: Activation = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **product: Any,
 ) -> Tensor:
-    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return _activate(y, activation, [activation_alpha, activation_beta])
+    return _activate(gemm(a, b, c, **product), activation, [activation_alpha, activation_beta])
 
 
 @microsoft("FusedConv", weights=(1, 2))
+@attributes_of(conv)
 def fused_conv(
     x: Tensor,
     w: Tensor,
@@ -168,12 +162,6 @@ def fused_conv(
     *,
     activation: Activation = "",
     activation_params: Sequence[float] = (),
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **window: Any,
 ) -> Tensor:
-    y = conv(x, w, b, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides)
-    return _activate(plus(y, residual), activation, activation_params)
+    return _activate(plus(conv(x, w, b, **window), residual), activation, activation_params)

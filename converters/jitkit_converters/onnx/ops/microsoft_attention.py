@@ -9,7 +9,8 @@ from torch import Tensor
 from jitkit_converters.onnx.ops import attention
 from jitkit_converters.onnx.ops.arguments import Ints, only
 from jitkit_converters.onnx.ops.attention import after_past, attend, distances, forbid, merge_heads, split_heads
-from jitkit_converters.onnx.ops.microsoft import microsoft, plus
+from jitkit_converters.onnx.ops.microsoft import microsoft
+from jitkit_converters.onnx.ops.registry import attributes_of
 
 
 def _visible(mask: Tensor, k: Tensor) -> Tensor:
@@ -47,31 +48,6 @@ def self_attention(
     past: Tensor | None,
     bias: Tensor | None,
     *,
-    heads: int,
-    sizes: Ints,
-    causal: int,
-    penalty: float,
-    scale: float | None,
-    num_results: int,
-) -> tuple[Tensor, ...]:
-    q, k, v = (
-        split_heads(part, heads) for part in (projected.split(list(sizes), 2) if sizes else projected.chunk(3, 2))
-    )
-    if past is not None:
-        k, v = after_past(past[0], k), after_past(past[1], v)
-    y = _masked_attention((q, k, v), mask, bias, k.shape[2] - q.shape[2] if causal else None, penalty, scale)
-    return (y,) if num_results == 1 else (y, torch.stack([k, v]))
-
-
-@microsoft("Attention", weights=(1, 2))
-def packed_attention(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    past: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    *,
     num_heads: int,
     do_rotary: Literal[0] = 0,
     mask_filter_value: float = -10000.0,
@@ -82,19 +58,28 @@ def packed_attention(
     unidirectional: int = 0,
     num_results: int = 1,
 ) -> tuple[Tensor, ...]:
+    parts = projected.split(list(qkv_hidden_sizes), 2) if qkv_hidden_sizes else projected.chunk(3, 2)
+    q, k, v = (split_heads(part, num_heads) for part in parts)
+    if past is not None:
+        k, v = after_past(past[0], k), after_past(past[1], v)
+    offset = k.shape[2] - q.shape[2] if unidirectional else None
+    y = _masked_attention((q, k, v), mask, bias, offset, mask_filter_value, scale)
+    return (y,) if num_results == 1 else (y, torch.stack([k, v]))
+
+
+@microsoft("Attention", weights=(1, 2))
+@attributes_of(self_attention)
+def packed_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
     """No masks of rank 4"""
-    return self_attention(
-        F.linear(x, weights.T, bias),
-        mask,
-        past,
-        attention_bias,
-        heads=num_heads,
-        sizes=qkv_hidden_sizes,
-        causal=unidirectional,
-        penalty=mask_filter_value,
-        scale=scale,
-        num_results=num_results,
-    )
+    return self_attention(F.linear(x, weights.T, bias), mask, past, attention_bias, **attributes)
 
 
 @microsoft("MultiHeadAttention", weights=(3,))
@@ -121,7 +106,7 @@ def multi_head_attention(
     assert value is not None
     if bias is not None:
         width = query.shape[2]
-        query = plus(query, bias[:width])
+        query = query + bias[:width]
         if key.ndim == 3:  # Keys and values that come in heads have had their bias.
             key, value = key + bias[width : 2 * width], value + bias[2 * width :]
     q = split_heads(query, num_heads)

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jitkit_converters.onnx.ops import recurrent
-from jitkit_converters.onnx.ops.arguments import Floats, Ints
 from jitkit_converters.onnx.ops.microsoft import embed_layer_normalization, microsoft, plus
 from jitkit_converters.onnx.ops.microsoft_attention import self_attention
 from jitkit_converters.onnx.ops.pooling import average_pool, global_average_pool
@@ -19,7 +18,7 @@ from jitkit_converters.onnx.ops.quantization import (
     quantize_linear,
     requantize,
 )
-from jitkit_converters.onnx.ops.windows import AutoPad
+from jitkit_converters.onnx.ops.registry import attributes_of
 
 
 def _quantized(
@@ -113,6 +112,7 @@ def qlinear_global_average_pool(
 
 
 @microsoft("QLinearAveragePool")
+@attributes_of(average_pool)
 def qlinear_average_pool(
     x: Tensor,
     scale: Tensor,
@@ -120,25 +120,12 @@ def qlinear_average_pool(
     y_scale: Tensor,
     y_zero: Tensor | None = None,
     *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
     channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = None,
-    strides: Ints = None,
     carry: bool = False,
+    **window: Any,
 ) -> Tensor:
     channels = -1 if channels_last else 1
-    y = average_pool(
-        dequantize_linear(x, scale, zero).movedim(channels, 1),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    y = average_pool(dequantize_linear(x, scale, zero).movedim(channels, 1), **window)
     return _quantized(y.movedim(1, channels), y_scale, y_zero, (x, zero), carry)
 
 
@@ -210,6 +197,7 @@ def dynamic_quantize_matmul(
 
 
 @microsoft("QAttention", weights=(2,))
+@attributes_of(self_attention)
 def quantized_attention(
     x: Tensor,
     w: Tensor,
@@ -220,27 +208,10 @@ def quantized_attention(
     x_zero: Tensor | None = None,
     w_zero: Tensor | None = None,
     past: Tensor | None = None,
-    *,
-    num_heads: int,
-    do_rotary: Literal[0] = 0,
-    mask_filter_value: float = -10000.0,
-    past_present_share_buffer: Literal[0] = 0,
-    scale: float | None = None,
-    unidirectional: int = 0,
-    num_results: int = 1,
+    **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    return self_attention(
-        matmul_integer_to_float(x, w, x_scale, w_scale, x_zero, w_zero, bias),
-        mask,
-        past,
-        None,
-        heads=num_heads,
-        sizes=None,
-        causal=unidirectional,
-        penalty=mask_filter_value,
-        scale=scale,
-        num_results=num_results,
-    )
+    projected = matmul_integer_to_float(x, w, x_scale, w_scale, x_zero, w_zero, bias)
+    return self_attention(projected, mask, past, None, **attributes)
 
 
 @microsoft("QEmbedLayerNormalization")
@@ -270,6 +241,7 @@ class _QuantizedLayer(recurrent.RecurrentLayer):
 
 
 @microsoft("DynamicQuantizeLSTM", weights=(3, 7), check=recurrent.known_activations)
+@attributes_of(recurrent.RecurrentLayer)
 def dynamic_quantize_lstm(
     x: Tensor,
     w: Tensor,
@@ -284,20 +256,15 @@ def dynamic_quantize_lstm(
     r_scale: Tensor,
     r_zero: Tensor,
     *,
-    activation_alpha: Floats = None,
-    activation_beta: Floats = None,
-    activations: recurrent.Names = None,
-    clip: float | None = None,
-    direction: recurrent.Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
     layout: Literal[0] = 0,
+    **shared: Any,
 ) -> tuple[Tensor, ...]:
-    layer = _QuantizedLayer(x, (w.mT, r.mT, b), sequence_lens, [initial_h, initial_c], direction, layout)
+    layer = _QuantizedLayer(
+        x, (w.mT, r.mT, b), sequence_lens, [initial_h, initial_c], recurrent.LSTM_DEFAULTS, **shared
+    )
     layer.qparams = (w_scale, w_zero, r_scale, r_zero)
-    names = recurrent.activation_names(activations, ["sigmoid", "tanh", "tanh"], layer.directions)
-    chosen = recurrent.activation_functions(names, activation_alpha, activation_beta)
-    return recurrent.unrolled_lstm(layer, chosen, peepholes, clip, input_forget)
+    return recurrent.unrolled_lstm(layer, peepholes, input_forget)
 
 
 def _unpacked(packed: Tensor, bits: int, rows: int) -> Tensor:

@@ -9,16 +9,13 @@ from torch import Tensor
 
 from jitkit_converters.onnx.ops.dtypes import known_type, torch_dtype, via_float32
 from jitkit_converters.onnx.ops.registry import op
+from jitkit_converters.onnx.ops.shapes import along
 
 
 def _like(tensor: Tensor, x: Tensor) -> Tensor:
     # Under autocast the activations are narrower than the weights, and torch's kernels take that mix as it is.
     mixed = tensor.dtype == torch.float32 and x.itemsize == 2
     return tensor if tensor.dtype == x.dtype or mixed else tensor.to(x.dtype)
-
-
-def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
-    return vector.reshape(-1, *[1] * (x.ndim - 2))
 
 
 @op("BatchNormalization", since=14, weights=(1, 2), statistics=(3, 4))
@@ -44,7 +41,7 @@ def batch_normalization(
     if mean.requires_grad or var.requires_grad:
         # Statistics that the graph computes need a gradient, which torch's kernel does not give.
         factor = scale * torch.rsqrt(var + epsilon)
-        return (x * _per_channel(factor, x) + _per_channel(bias - mean * factor, x)).to(x.dtype)
+        return (x * along(factor, 1, x.ndim) + along(bias - mean * factor, 1, x.ndim)).to(x.dtype)
     if epsilon <= 0:
         epsilon = torch.finfo(torch.float32).tiny  # torch refuses 0, which files with folded statistics have.
     if scale.dtype == mean.dtype and (x.dtype == mean.dtype or (x.itemsize, mean.itemsize) == (2, 4)):

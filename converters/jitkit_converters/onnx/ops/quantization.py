@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jitkit_converters.onnx.ops.arguments import Ints
 from jitkit_converters.onnx.ops.casts import convert
 from jitkit_converters.onnx.ops.convolution import conv
 from jitkit_converters.onnx.ops.dtypes import integer_range, known_type, narrow, torch_dtype, widen, without_autocast
-from jitkit_converters.onnx.ops.registry import op
-from jitkit_converters.onnx.ops.windows import AutoPad
+from jitkit_converters.onnx.ops.registry import attributes_of, op
+from jitkit_converters.onnx.ops.shapes import along
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -26,7 +25,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
         return parameter.reshape(())
     if block_size:
         return parameter.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
-    return parameter.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    return along(parameter, axis, x.ndim)
 
 
 def _rounded(exact: Tensor, zero: Tensor | int, dtype: torch.dtype, carry: bool, saturate: int = 1) -> Tensor:
@@ -150,27 +149,23 @@ def qlinear_matmul(
 
 
 @op("ConvInteger", since=10)
+@attributes_of(conv)
 def conv_integer(
     x: Tensor,
     w: Tensor,
     x_zero_point: Tensor | None = None,
     w_zero_point: Tensor | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
     carry: bool = False,
+    **window: Any,
 ) -> Tensor:
-    convolve = partial(conv, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides)
     w = _centred(w, None if w_zero_point is None else _spread(w_zero_point, w, 0))
-    sums = _sums(convolve, _centred(x, x_zero_point), w, carry)
+    sums = _sums(partial(conv, **window), _centred(x, x_zero_point), w, carry)
     return sums if carry else _as_int32(sums)
 
 
 @op("QLinearConv", since=10)
+@attributes_of(conv)
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -182,15 +177,9 @@ def qlinear_conv(
     y_zero_point: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
     carry: bool = False,
+    **window: Any,
 ) -> Tensor:
-    window: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    sums = conv_integer(x, w, x_zero_point, w_zero_point, group=group, carry=carry, **window)
+    sums = conv_integer(x, w, x_zero_point, w_zero_point, carry=carry, **window)
     sums = sums if bias is None else sums + _spread(bias, sums, 1)
     return requantize(sums, _at_least_float32(x_scale) * _spread(w_scale, sums, 1), y_scale, y_zero_point, carry)

@@ -12,11 +12,12 @@ from jitkit_converters.onnx.ops import activations as functions
 from jitkit_converters.onnx.ops import retired
 from jitkit_converters.onnx.ops.arguments import Floats
 from jitkit_converters.onnx.ops.dtypes import without_autocast
-from jitkit_converters.onnx.ops.registry import op
+from jitkit_converters.onnx.ops.registry import attributes_of, op
 
 # "foward" is the default of GRU as opset 1 spells it.
 Direction = Literal["forward", "reverse", "bidirectional", "foward"]
-Names = Sequence[str] | None
+LSTM_DEFAULTS = ["sigmoid", "tanh", "tanh"]
+_GRU_DEFAULTS = ["sigmoid", "tanh"]
 _States = tuple[Tensor, ...]
 _Step = Callable[[int, Tensor, _States], _States]
 """From the direction's index, one step's projected input and the states, to the next states."""
@@ -41,26 +42,8 @@ def known_activations(attributes: dict[str, Any]) -> str | None:
     return f"the activation {unknown[0]}" if unknown else None
 
 
-def activation_names(given: Names, default: list[str], directions: int) -> list[str]:
-    names = [name.lower() for name in given or default]
-    return (names * directions)[: len(default) * directions]
-
-
-def activation_functions(names: list[str], alphas: Floats, betas: Floats) -> list[Callable[[Tensor], Tensor]]:
-    """Each activation takes the next alpha and the next beta, if it has a use for them."""
-    unused = {"alpha": list(alphas or ()), "beta": list(betas or ())}
-    return [
-        partial(function, **{key: unused[key].pop(0) for key in keys if unused[key]})
-        for function, keys in map(_ACTIVATIONS.__getitem__, names)
-    ]
-
-
-def _clipped(x: Tensor, clip: float | None) -> Tensor:
-    return x if clip is None else x.clamp(-clip, clip)
-
-
 class RecurrentLayer:
-    """The inputs that the three operators share, with time first and nothing omitted."""
+    """The inputs and attributes that the three operators share, with time first and nothing omitted."""
 
     def __init__(
         self,
@@ -68,8 +51,16 @@ class RecurrentLayer:
         weights: tuple[Tensor, Tensor, Tensor | None],
         lengths: Tensor | None,
         states: Sequence[Tensor | None],
-        direction: Direction,
-        layout: int,
+        default_activations: list[str],
+        *,
+        activation_alpha: Floats = None,
+        activation_beta: Floats = None,
+        activations: Sequence[str] | None = None,
+        clip: float | None = None,
+        direction: Direction = "forward",
+        hidden_size: int | None = None,
+        layout: Literal[0, 1] = 0,
+        output_sequence: int = 0,
     ) -> None:
         self.x = x.transpose(0, 1) if layout else x
         self.w, self.r, bias = weights
@@ -81,6 +72,24 @@ class RecurrentLayer:
         if self.x.shape[2] != self.w.shape[2] or any(state.shape != zeros.shape for state in self.states):
             raise ValueError(f"The input of shape {list(x.shape)} does not fit the weights or the initial state.")
         self.lengths, self.reverse, self.layout = lengths, direction == "reverse", layout
+        names = [name.lower() for name in activations or default_activations] * self.directions
+        self._names = names[: len(default_activations) * self.directions]
+        self._alphas, self._betas, self._clip = activation_alpha, activation_beta, clip
+
+    def is_plain(self, names: list[str]) -> bool:
+        """Whether a layer of torch's with these activations computes the same."""
+        return self.lengths is None and self._clip is None and self._names == names * self.directions
+
+    def activations(self) -> list[Callable[[Tensor], Tensor]]:
+        """Each takes the next alpha and the next beta, if it has a use for them."""
+        unused = {"alpha": list(self._alphas or ()), "beta": list(self._betas or ())}
+        return [
+            partial(function, **{key: unused[key].pop(0) for key in keys if unused[key]})
+            for function, keys in map(_ACTIVATIONS.__getitem__, self._names)
+        ]
+
+    def clipped(self, x: Tensor) -> Tensor:
+        return x if self._clip is None else x.clamp(-self._clip, self._clip)
 
     def fused(self, kernel: Callable[..., _States], order: Sequence[int]) -> _States:
         """Run one of torch's layers, which stacks ONNX's gates in this `order`."""
@@ -131,6 +140,7 @@ class RecurrentLayer:
 
 
 @op("RNN", since=1, weights=(1, 2, 3), check=known_activations)
+@attributes_of(RecurrentLayer)
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -138,27 +148,17 @@ def rnn(
     b: Tensor | None = None,
     sequence_lens: Tensor | None = None,
     initial_h: Tensor | None = None,
-    *,
-    activation_alpha: Floats = None,
-    activation_beta: Floats = None,
-    activations: Names = None,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
-    output_sequence: int = 0,
+    **shared: Any,
 ) -> _States:
-    layer = RecurrentLayer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
-    names = activation_names(activations, ["tanh"], layer.directions)
-    if sequence_lens is None and clip is None and set(names) in ({"tanh"}, {"relu"}):
-        return layer.fused(torch.rnn_tanh if names[0] == "tanh" else torch.rnn_relu, [0])
-    chosen = activation_functions(names, activation_alpha, activation_beta)
-    return layer.unrolled(
-        lambda way, given, states: (chosen[way](_clipped(given + layer.recur(way, states[0]), clip)),)
-    )
+    layer = RecurrentLayer(x, (w, r, b), sequence_lens, [initial_h], ["tanh"], **shared)
+    if (tanh := layer.is_plain(["tanh"])) or layer.is_plain(["relu"]):
+        return layer.fused(torch.rnn_tanh if tanh else torch.rnn_relu, [0])
+    chosen = layer.activations()
+    return layer.unrolled(lambda way, given, states: (chosen[way](layer.clipped(given + layer.recur(way, states[0]))),))
 
 
 @op("GRU", since=1, weights=(1, 2, 3), check=known_activations)
+@attributes_of(RecurrentLayer)
 def gru(
     x: Tensor,
     w: Tensor,
@@ -167,35 +167,28 @@ def gru(
     sequence_lens: Tensor | None = None,
     initial_h: Tensor | None = None,
     *,
-    activation_alpha: Floats = None,
-    activation_beta: Floats = None,
-    activations: Names = None,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
     linear_before_reset: int = 0,
-    output_sequence: int = 0,
+    **shared: Any,
 ) -> _States:
-    layer = RecurrentLayer(x, (w, r, b), sequence_lens, [initial_h], direction, layout)
-    names = activation_names(activations, ["sigmoid", "tanh"], layer.directions)
-    if linear_before_reset and sequence_lens is None and clip is None and names == ["sigmoid", "tanh"] * len(r):
+    layer = RecurrentLayer(x, (w, r, b), sequence_lens, [initial_h], _GRU_DEFAULTS, **shared)
+    if linear_before_reset and layer.is_plain(_GRU_DEFAULTS):
         return layer.fused(torch.gru, [1, 0, 2])
-    chosen, sizes = activation_functions(names, activation_alpha, activation_beta), [2 * r.shape[2], r.shape[2]]
+    chosen, sizes = layer.activations(), [2 * r.shape[2], r.shape[2]]
     weights = [tensor.split(sizes) for tensor in layer.r.unbind(0)]
     biases = [tensor.split(sizes) for tensor in layer.r_bias.unbind(0)]
 
     def step(way: int, given: Tensor, states: _States) -> _States:
         (h,), (f, g), (to_gates, to_candidate) = states, chosen[2 * way : 2 * way + 2], given.split(sizes, 1)
-        update, reset = f(_clipped(to_gates + F.linear(h, weights[way][0], biases[way][0]), clip)).chunk(2, 1)
+        update, reset = f(layer.clipped(to_gates + F.linear(h, weights[way][0], biases[way][0]))).chunk(2, 1)
         recurrence = F.linear(h if linear_before_reset else reset * h, weights[way][1], biases[way][1])
-        candidate = g(_clipped(to_candidate + (reset * recurrence if linear_before_reset else recurrence), clip))
+        candidate = g(layer.clipped(to_candidate + (reset * recurrence if linear_before_reset else recurrence)))
         return ((1 - update) * candidate + update * h,)
 
     return layer.unrolled(step)
 
 
 @op("LSTM", since=1, weights=(1, 2, 3, 7), check=known_activations)
+@attributes_of(RecurrentLayer)
 def lstm(
     x: Tensor,
     w: Tensor,
@@ -206,43 +199,28 @@ def lstm(
     initial_c: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
-    activation_alpha: Floats = None,
-    activation_beta: Floats = None,
-    activations: Names = None,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
-    layout: Literal[0, 1] = 0,
-    output_sequence: int = 0,
+    **shared: Any,
 ) -> _States:
-    layer = RecurrentLayer(x, (w, r, b), sequence_lens, [initial_h, initial_c], direction, layout)
-    names = activation_names(activations, ["sigmoid", "tanh", "tanh"], layer.directions)
-    plain = sequence_lens is None and peepholes is None and clip is None and not input_forget
-    if plain and names == ["sigmoid", "tanh", "tanh"] * layer.directions:
+    layer = RecurrentLayer(x, (w, r, b), sequence_lens, [initial_h, initial_c], LSTM_DEFAULTS, **shared)
+    if peepholes is None and not input_forget and layer.is_plain(LSTM_DEFAULTS):
         return layer.fused(torch.lstm, [0, 2, 3, 1])
-    return unrolled_lstm(
-        layer, activation_functions(names, activation_alpha, activation_beta), peepholes, clip, input_forget
-    )
+    return unrolled_lstm(layer, peepholes, input_forget)
 
 
-def unrolled_lstm(
-    layer: RecurrentLayer,
-    chosen: list[Callable[[Tensor], Tensor]],
-    peepholes: Tensor | None,
-    clip: float | None,
-    input_forget: int,
-) -> _States:
+def unrolled_lstm(layer: RecurrentLayer, peepholes: Tensor | None, input_forget: int) -> _States:
+    chosen = layer.activations()
+
     def step(way: int, given: Tensor, states: _States) -> _States:
         (h, c), (f, g, squash) = states, chosen[3 * way : 3 * way + 3]
         to_input, to_output, to_forget, to_cell = (given + layer.recur(way, h)).chunk(4, 1)
 
         def gate(value: Tensor, index: int, cell: Tensor) -> Tensor:
-            return f(_clipped(value if peepholes is None else value + peepholes[way].chunk(3)[index] * cell, clip))
+            return f(layer.clipped(value if peepholes is None else value + peepholes[way].chunk(3)[index] * cell))
 
         admit = gate(to_input, 0, c)
         keep = 1 - admit if input_forget else gate(to_forget, 2, c)
-        c = keep * c + admit * g(_clipped(to_cell, clip))
+        c = keep * c + admit * g(layer.clipped(to_cell))
         return gate(to_output, 1, c) * squash(c), c
 
     return layer.unrolled(step)

@@ -1,5 +1,6 @@
 """The table of ONNX operators: plain functions, with inputs positional and attributes as keywords."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -52,6 +53,20 @@ def op(name: str, *, since: int, domain: str = "", **roles: Any) -> Callable[[_F
         return function
 
     return register
+
+
+def attributes_of(source: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """Declare that a function hands its `**` keywords on to `source`, and so takes the same attributes."""
+
+    def declare(function: _Function) -> _Function:
+        signature = inspect.signature(function)
+        own = [item for item in signature.parameters.values() if item.kind != item.VAR_KEYWORD]
+        keywords = (item for item in inspect.signature(source).parameters.values() if item.kind == item.KEYWORD_ONLY)
+        more = [item for item in keywords if item.name not in signature.parameters]
+        function.__signature__ = signature.replace(parameters=own + more)  # type: ignore[attr-defined]
+        return function
+
+    return declare
 
 
 def find(domain: str, name: str, opset: int) -> Operator | None:

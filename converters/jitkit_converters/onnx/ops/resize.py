@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jitkit_converters.onnx.ops.arguments import Floats, Ints
 from jitkit_converters.onnx.ops.registry import op
+from jitkit_converters.onnx.ops.shapes import along
 
 Coordinates = Literal[
     "half_pixel",
@@ -61,9 +62,6 @@ class _Axis(NamedTuple):
             return (shift + (steps.double() + 0.5) / scale - 0.5).to(dtype)
         return (steps + 0.5) / self.scale - 0.5
 
-    def along(self, vector: Tensor, x: Tensor) -> Tensor:
-        return vector.to(x.device).reshape(-1, *[1] * (x.ndim - 1 - self.axis))
-
 
 def _changed_axes(x: Tensor, roi: Floats, scales: Floats, sizes: Ints, axes: Ints, policy: Policy) -> list[_Axis]:
     chosen = [axis % x.ndim for axis in axes or range(x.ndim)]
@@ -113,9 +111,9 @@ def _filtered(
     if exclude_outside:
         weights = weights * ((taps >= 0) & (taps < axis.size))
     total = weights.sum(1, keepdim=True)
-    weights = (weights / total.masked_fill(total == 0, 1)).to(x.dtype)
+    weights = (weights / total.masked_fill(total == 0, 1)).to(x)
     terms = (
-        x.index_select(axis.axis, tap) * axis.along(weight, x)
+        x.index_select(axis.axis, tap) * along(weight, axis.axis, x.ndim)
         for tap, weight in zip(taps.clamp(0, axis.size - 1).to(x.device).unbind(1), weights.unbind(1), strict=True)
     )
     return sum(terms, next(terms))
@@ -180,7 +178,8 @@ def resize(
             y = _filtered(y, axis, coordinates, cubic_coeff_a if mode == "cubic" else None, antialias, exclude_outside)
     for axis in changed if crops else ():
         sources = axis.sources(coordinates, torch.float32)
-        y = y.masked_fill(axis.along((sources < 0) | (sources > axis.size - 1), y), extrapolation_value)
+        outside = ((sources < 0) | (sources > axis.size - 1)).to(y.device)
+        y = y.masked_fill(along(outside, axis.axis, y.ndim), extrapolation_value)
     if y.dtype == x.dtype:
         return y
     return y.round().clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max).to(x.dtype)

@@ -14,6 +14,11 @@ from jitkit_converters.onnx.ops.windows import last_axis_first
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 
 
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector shaped to broadcast along one axis of a tensor of this rank."""
+    return vector.reshape(-1, *[1] * (rank - 1 - axis % rank))
+
+
 @op("Identity", since=1)
 def identity(x: Any) -> Any:
     return x

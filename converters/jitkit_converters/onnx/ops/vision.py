@@ -3,7 +3,7 @@
 import io
 import itertools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from jitkit_converters import regions
 from jitkit_converters.onnx.ops.arguments import Ints, listed
-from jitkit_converters.onnx.ops.registry import op
+from jitkit_converters.onnx.ops.registry import attributes_of, op
 from jitkit_converters.onnx.ops.windows import place
 
 
@@ -90,28 +90,9 @@ def roi_align(
 
 
 @op("RoiAlign", since=10, static=(1, 2))
-def roi_align_unshifted(
-    x: Tensor,
-    rois: list[list[float]],
-    batch_indices: list[int],
-    *,
-    mode: Literal["avg", "max"] = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-) -> Tensor:
-    return roi_align(
-        x,
-        rois,
-        batch_indices,
-        coordinate_transformation_mode="output_half_pixel",
-        mode=mode,
-        output_height=output_height,
-        output_width=output_width,
-        sampling_ratio=sampling_ratio,
-        spatial_scale=spatial_scale,
-    )
+@attributes_of(roi_align)
+def roi_align_unshifted(x: Tensor, rois: list[list[float]], batch_indices: list[int], **attributes: Any) -> Tensor:
+    return roi_align(x, rois, batch_indices, **{"coordinate_transformation_mode": "output_half_pixel", **attributes})
 
 
 def _cells(first: float, last: float, count: int) -> list[slice]:

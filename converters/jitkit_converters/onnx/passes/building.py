@@ -19,7 +19,7 @@ from jitkit_converters.errors import JitkitError
 from jitkit_converters.onnx.file import external_data, protos, tensors
 from jitkit_converters.onnx.file.protos import DamageError
 from jitkit_converters.onnx.file.signature import fed_inputs, label_tables, spec_of
-from jitkit_converters.onnx.ops.dtypes import DTYPES
+from jitkit_converters.onnx.ops.dtypes import DTYPES, type_name
 from jitkit_converters.onnx.passes import acceptance, control, functions
 from jitkit_converters.onnx.passes.graph import Graph, Node, Reference
 
@@ -93,7 +93,7 @@ class Builder:
 
     def tensor(self, slot: protos.Slot) -> Tensor:
         if isinstance(slot, TensorProto) and slot.data_type not in DTYPES:
-            self.missing.setdefault(f"tensors of type {tensors.type_name(slot.data_type)}", "")
+            self.missing.setdefault(f"tensors of type {type_name(slot.data_type)}", "")
             return torch.empty(0)
         if isinstance(slot, TensorProto) and external_data.is_external(slot):
             return self._external_data.load(slot)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jitkit_converters.onnx.ops.activations import gelu, swish
 from jitkit_converters.onnx.ops.arithmetic import add
 from jitkit_converters.onnx.ops.linear import matmul
 from jitkit_converters.onnx.passes.graph import Graph, Node
@@ -31,14 +32,6 @@ def standardize(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = N
     if weight.shape == bias.shape == x.shape[-1:]:
         return F.layer_norm(x, weight.shape, weight, bias, epsilon)
     return F.layer_norm(x, x.shape[-1:], eps=epsilon) * weight + bias
-
-
-def erf_gelu(x: Tensor) -> Tensor:
-    return F.gelu(x)
-
-
-def silu(x: Tensor) -> Tensor:
-    return F.silu(x)
 
 
 def phase(imaginary: Tensor, real: Tensor) -> Tensor:
@@ -166,7 +159,7 @@ class _Matcher:
                 shifted = self._with_number(self._made(factor, "Add"), 1)
                 erf = shifted and self._made(shifted[0], "Erf")
                 if erf and (scaled := self._scaled(erf.inputs[0], math.sqrt(0.5))) and scaled[0] in factors:
-                    return _call(node, erf_gelu, scaled[0])
+                    return _call(node, gelu, scaled[0])
         return None
 
     def _phase(self, node: Node) -> Node | None:
@@ -174,7 +167,7 @@ class _Matcher:
         return ratio and _call(node, phase, *ratio.inputs)
 
     def _silu(self, node: Node) -> Node | None:
-        return next((_call(node, silu, x) for gate, x in self._either(node, "Sigmoid") if gate.inputs == (x,)), None)
+        return next((_call(node, swish, x) for gate, x in self._either(node, "Sigmoid") if gate.inputs == (x,)), None)
 
     def _guarded_softmax(self, node: Node | None) -> Node | None:
         """The Softmax in `Where(IsNaN(softmax), 0, softmax)`."""

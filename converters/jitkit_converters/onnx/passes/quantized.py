@@ -13,6 +13,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from jitkit_converters.onnx.ops import dtypes
+from jitkit_converters.onnx.ops.shapes import along
 from jitkit_converters.onnx.passes import control
 from jitkit_converters.onnx.passes.graph import VIEWS, Graph, Node, reachable
 
@@ -160,7 +161,7 @@ class QuantParamsFinder:
         if value != name:  # The axes have moved on the way.
             scale, zero_point = scale.mean(), zero_point.mean()
         return QuantParams(
-            _along(scale, stored, axis, block), _along(zero_point, stored, axis, block).round(), stored.dtype
+            _spread(scale, stored, axis, block), _spread(zero_point, stored, axis, block).round(), stored.dtype
         )
 
     def _reader(self, value: str) -> Node | None:
@@ -180,7 +181,7 @@ class QuantParamsFinder:
         return next((self._tensors[name] for name in names if name in self._tensors), None)
 
 
-def _along(values: Tensor, stored: Tensor, axis: int, block: int) -> Tensor:
+def _spread(values: Tensor, stored: Tensor, axis: int, block: int) -> Tensor:
     """`values`, one for each slice or block along `axis`, in a shape that broadcasts against `stored`."""
     if values.numel() > 1 and -stored.ndim <= axis < stored.ndim:
         if block and values.ndim == stored.ndim:
@@ -188,5 +189,5 @@ def _along(values: Tensor, stored: Tensor, axis: int, block: int) -> Tensor:
         if stored.ndim == 3 and values.shape == stored.shape[::2]:  # An LSTM's, by direction and column.
             return values[:, None]
         if values.shape == (stored.shape[axis],):
-            return values.reshape(-1, *[1] * (stored.ndim - 1 - axis % stored.ndim))
+            return along(values, axis, stored.ndim)
     return values.mean()

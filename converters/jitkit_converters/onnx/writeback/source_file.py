@@ -17,7 +17,7 @@ from jitkit_converters.onnx.codegen.lowering import Program
 from jitkit_converters.onnx.codegen.module import as_held, install
 from jitkit_converters.onnx.file import external_data, protos, tensors
 from jitkit_converters.onnx.file.protos import Site
-from jitkit_converters.onnx.ops.dtypes import DTYPES
+from jitkit_converters.onnx.ops.dtypes import DTYPES, type_name
 from jitkit_converters.onnx.writeback import edits, head
 from jitkit_converters.protocol import Finding, Loaded
 from jitkit_converters.torch_compat import fetch
@@ -172,6 +172,6 @@ def _no_longer_fits(cause: str) -> JitkitError:
 
 def _out_of_range(name: str, place: Place) -> JitkitError:
     return JitkitError(
-        f"{name!r} has values that the file's {tensors.type_name(place.data_type)} cannot hold.\n"
+        f"{name!r} has values that the file's {type_name(place.data_type)} cannot hold.\n"
         "Training has probably diverged: lower the learning rate."
     )

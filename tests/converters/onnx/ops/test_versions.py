@@ -94,7 +94,7 @@ def test_random_operator_has_the_moments_of_its_distribution(item, mean, deviati
     [
         (case("Resize", 13, x, coordinate_transformation_mode="sideways"), "sideways"),
         (case("Resize", 18, x, antialias=1), "antialias"),
-        (case("Cast", 13, x, to=onnx.TensorProto.STRING), "STRING"),
+        (case("Cast", 13, x, to=onnx.TensorProto.STRING), "to=string"),
         (case("LSTM", 14, x, x, x, activations=["Sigmoid", "Tanh", "Gelu"]), "Gelu"),
         (case("Attention", 1, x, x, num_heads=1, do_rotary=1, domain=MICROSOFT), "do_rotary"),
         (case("LinearRegressor", 1, x, coefficients=[1.0], post_transform="PROBIT", domain=ML), "PROBIT"),
