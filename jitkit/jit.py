@@ -196,12 +196,12 @@ def _write(module: nn.Module, file: Path) -> saving.Saved:
         shapes = _free_shapes(module, inputs)
         if any(isinstance(size, str) for shape in shapes or () if isinstance(shape, tuple) for size in shape):
             with suppress(JitkitError):
-                return saving.save(module, file, inputs, input_shapes=shapes)
+                return saving.save(module, file, inputs, saving.SaveOptions(shapes))
             warnings.warn(
                 "The file was checked at the sizes of the module's inputs alone, at any batch size.", stacklevel=3
             )
             shapes = [getattr(each, "shape", shape) for each, shape in zip(inputs, shapes or (), strict=True)]
-        return saving.save(module, file, inputs, input_shapes=shapes)
+        return saving.save(module, file, inputs, saving.SaveOptions(shapes))
     except JitkitError as error:
         if not traced and _USE_TRACE not in str(error):
             error.args = (f"{error}\njit.script compiles nothing: a module is saved as jit.trace would save it.",)

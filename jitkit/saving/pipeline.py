@@ -11,7 +11,7 @@ from jitkit.core.atomic import check_writable, scratch_folder, side_files
 from jitkit.core.isolation import apart_from_threads
 from jitkit.core.state import find_state, format_of
 from jitkit.data.tokenizer import recorded_places
-from jitkit.probing.inputs import GivenShapes, working_inputs
+from jitkit.probing.inputs import working_inputs
 from jitkit.saving.same_format import write_back
 from jitkit.saving.tokenizer import with_tokenizer
 from jitkit.saving.weights import changed_tensors, save_weights
@@ -24,14 +24,10 @@ from jitkit_converters.torch_compat import exclusive
 
 @exclusive(tracing=True)
 def save(
-    module: nn.Module,
-    path: str | os.PathLike[str],
-    example_inputs: Any = None,
-    how: SaveOptions | None = None,
-    *,
-    input_shapes: GivenShapes = None,
+    module: nn.Module, path: str | os.PathLike[str], example_inputs: Any = None, how: SaveOptions | None = None
 ) -> Saved:
-    how = how or SaveOptions(input_shapes)
+    """All of `jitkit.save`, which tells the arguments, but for the options that rewrite the saved file."""
+    how = how or SaveOptions()
     file, target, module = Path(path), check_target(module, path, how.opset), apart_from_threads(module)
     if not target.holds_code:
         return save_weights(module, file, target)
