@@ -1,6 +1,7 @@
 """Each private name and patch of torch does its job. One that is only imported fails on import when it goes."""
 
 import ast
+import importlib
 import io
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -149,7 +150,27 @@ def test_each_kind_of_hook_is_seen(kind):
         assert compat.has_hooks(module)
         assert compat.hook_count(module) == 1
         assert list(compat.forward_pre_hooks(module).values()) == [print] * (kind == "forward_pre")
+        assert compat.forward_of(module) is module
     assert not compat.has_hooks(module)
+    assert compat.forward_of(module) == module.forward
+    with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+        assert compat.forward_of(module) is module
+
+
+def test_a_call_that_does_more_than_forward_is_not_passed_by(monkeypatch):
+    class Calling(nn.ReLU):
+        def __call__(self, x):
+            return -x
+
+    own, compiled, plain = Calling(), nn.ReLU(), nn.ReLU()
+    compiled.compile(backend="eager")
+    assert [compat.forward_of(each) for each in (own, compiled, abs)] == [own, compiled, abs]
+    monkeypatch.setattr(nn.Module, "__call__", Calling.__call__)
+    assert compat.forward_of(plain) is plain
+
+
+def test_the_compiler_is_the_module_that_is_imported_ahead():
+    assert importlib.import_module(compat.COMPILER_MODULE).reset
 
 
 def test_a_module_learns_that_its_parent_is_converted():

@@ -13,6 +13,12 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.modules.module import (
+    _global_backward_hooks,
+    _global_backward_pre_hooks,
+    _global_forward_hooks,
+    _global_forward_pre_hooks,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import (
     MappingKey,
@@ -38,6 +44,8 @@ PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
 LIFTED_TENSOR = "lifted_tensor"
 """How torch.export starts the name of a tensor that the code makes from literals. Each trace numbers these anew."""
 VMAP_OPERATOR = "_add_batch_dim"
+COMPILER_MODULE = "torch._dynamo"
+"""What torch imports at the first trace or optimizer, which takes as long as importing torch."""
 
 functorch_is_active = torch._C._are_functorch_transforms_active
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
@@ -80,6 +88,29 @@ def hook_count(part: nn.Module) -> int:
 
 def has_hooks(part: nn.Module) -> bool:
     return bool(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks)
+
+
+_MODULE_CALL = nn.Module.__call__
+
+
+def forward_of(part: Any) -> Any:
+    """What to call for `part(...)`: its `forward`, which is quicker, unless `__call__` has more to do or is patched."""
+    if type(part).__call__ is not _MODULE_CALL:
+        return part
+    own = part.__dict__
+    if (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "_compiled_call_impl" in own
+        or _global_forward_hooks
+        or _global_forward_pre_hooks
+        or _global_backward_hooks
+        or _global_backward_pre_hooks
+    ):
+        return part
+    return part.forward
 
 
 class MovingModule(nn.Module):

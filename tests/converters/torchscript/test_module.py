@@ -66,6 +66,15 @@ def test_hooks_fire_for_each_call_of_a_traced_module(archives, inputs_of):
     assert_close(seen[1], seen[0].tanh())
 
 
+def test_a_global_hook_sees_the_calls_that_the_original_makes(archives, inputs_of):
+    models, calls = (jitkit.load(archives / "small_residual_scripted.pt"), ARCHITECTURES["small_residual"].build()), []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: calls[-1].append(type(module).__name__)):
+        for model in models:
+            calls.append([])
+            model(*inputs_of("small_residual_scripted.pt"))
+    assert len(calls[0]) > 5 and calls[0][:-1] == calls[1][:-1]
+
+
 def test_assigned_submodule_is_called_wherever_the_old_one_was(archives, inputs_of):
     model, (tokens,) = jitkit.load(archives / "tied.pt"), inputs_of("tied.pt")
     model.act = nn.Identity()

@@ -16,7 +16,7 @@ import torch
 from jitkit_converters.batch import batch_size
 from jitkit_converters.errors import listed, printable
 from jitkit_converters.protocol import Finding
-from jitkit_converters.torch_compat import BUFFERS, MODULES, PARAMETERS
+from jitkit_converters.torch_compat import BUFFERS, MODULES, PARAMETERS, forward_of
 from jitkit_converters.torchscript.codegen import objects, support
 from jitkit_converters.torchscript.codegen.objects import python_name
 from jitkit_converters.torchscript.codegen.translation import INDENT, Context, FunctionTranslation, is_identifier
@@ -39,7 +39,7 @@ NAMESPACE = {
         each.__name__: each
         for each in (
             *(objects.ScriptDict, objects.ScriptList, objects.ScriptModule, objects.ScriptObject),
-            *(objects.assign, objects.attribute, objects.call, Number, as_tensors, is_instance),
+            *(objects.assign, objects.attribute, objects.call, forward_of, Number, as_tensors, is_instance),
             *(support.at_least_float32, support.count_batch, support.in_callers_precision, support.count_step),
         )
     },

@@ -27,8 +27,8 @@ from jitkit_converters.torchscript.ops.resolution import Operators
 
 GLOBALS = (
     "Number ScriptDict ScriptList ScriptModule ScriptObject as_tensors assign at_least_float32 attribute bool call "
-    "classes complex count_batch count_step current_batch_size defaults dict float getattr in_callers_precision int "
-    "is_instance lib list object ops owner range self str torch tuple"
+    "classes complex count_batch count_step current_batch_size defaults dict float forward_of getattr "
+    "in_callers_precision int is_instance lib list object ops owner range self str torch tuple"
 )
 RESERVED = {*GLOBALS.split(), *keyword.kwlist}
 LITERALS = {"inf": "float('inf')", "nan": "float('nan')"}
@@ -265,6 +265,8 @@ class FunctionTranslation:
             return f"{move}({self._all(node.args[:1])}, {self.owner}._jitkit_device)"
         if operator == "aten::slice" and node.args and (whole := _whole_of(node.args[0])):
             return self._call(ast.Call(node.func, [whole, *node.args[1:]], node.keywords))
+        if operator is not None and (form := self.context.operators.inline(operator, node)):
+            return form.format(*map(self._expression, node.args))
         if operator is not None:
             return f"{self.context.operators.expression(operator, node)}({self._arguments(node)})"
         name = dotted(node.func) or ""
@@ -294,8 +296,8 @@ class FunctionTranslation:
         if name == "tolist" and not node.args:
             return f"{self.context.operators.expression('prim::tolist', node)}({self._expression(holder)})"
         if name == "forward":
-            # Through `__call__`, for the hooks. Modules and stored objects are the only callable values.
-            return f"{self._expression(holder)}({self._arguments(node)})"
+            # Modules and stored objects are the only callable values.
+            return f"forward_of({self._expression(holder)})({self._arguments(node)})"
         return f"call({self._arguments(node, self._expression(holder), ascii(name))})"
 
     def _builtin_call(self, node: ast.Call, name: str) -> str:

@@ -2,7 +2,6 @@
 
 import ast
 import keyword
-import operator as python
 import re
 from collections.abc import Collection
 from types import SimpleNamespace
@@ -52,10 +51,14 @@ PUBLIC = {
 }
 """Common operators whose Python function has their schema's arguments, and is quicker to call."""
 
-
-_WITHOUT_NUMBERS = {f"aten::{name}": getattr(python, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_WITHOUT_NUMBERS["aten::dim"] = torch.Tensor.dim
-"""Where no value can be a `Number`, these need no wrapper."""
+_COMPARISONS = {
+    "aten::eq": "==",
+    "aten::ne": "!=",
+    "aten::lt": "<",
+    "aten::le": "<=",
+    "aten::gt": ">",
+    "aten::ge": ">=",
+}
 
 
 def is_forbidden(operator: str) -> bool:
@@ -79,6 +82,17 @@ class Operators:
             self._resolved[key] = self._resolve(operator, len(call.args), {given.arg for given in call.keywords})
         return self._resolved[key]
 
+    def inline(self, operator: str, call: ast.Call) -> str | None:
+        """Python's own spelling of the call, with `{}` for each argument, where that does the same."""
+        match operator, call.args, call.keywords:
+            case "aten::__not__", [_], []:
+                return "(not {})"
+            case "aten::__is__" | "aten::__isnot__", [ast.Name(), ast.Constant(None)], []:
+                return "({} is {})" if operator == "aten::__is__" else "({} is not {})"
+            case _, [_, _], [] if operator in _COMPARISONS and not (self.has_numbers or self._has_quantized_values):
+                return f"({{}} {_COMPARISONS[operator]} {{}})"
+        return None
+
     def offer(self, name: str, function: Implementation) -> str:
         """The expression for a function that the generated code needs."""
         name = name.lstrip("_") if not name.endswith("__") else name
@@ -98,8 +112,8 @@ class Operators:
         function, path = (own, "") if own else self._by_schema(operator, count, keywords)
         if self._has_quantized_values and namespace == "aten" and name not in quantized.QUANTIZERS:
             return self.offer(name, quantized.keeping_qparams(name, function))
-        if own and not self.has_numbers and operator in _WITHOUT_NUMBERS:
-            return self.offer(name, _WITHOUT_NUMBERS[operator])
+        if operator == "aten::dim" and not self.has_numbers:
+            return self.offer(name, torch.Tensor.dim)
         if own or name.startswith("__"):
             return self.offer(name if namespace in ("aten", "prim") else f"{namespace}_{name}", function)
         if operator == "aten::mean" and not keywords:

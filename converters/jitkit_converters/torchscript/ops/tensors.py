@@ -92,7 +92,7 @@ def to(x: Tensor, *args: Any, **options: Any) -> Tensor:
     """All seven overloads. Each takes its targets first, then `non_blocking`, `copy` and a memory format."""
     if len(args) == 1 and not options and type(x) is Tensor and type(args[0]) in (int, torch.device):
         target = DTYPES[args[0]] if type(args[0]) is int else args[0]
-        return x if target is x.dtype else x.to(target)
+        return x if target is x.dtype or target == x.device else x.to(target)
     flags = next((i for i, value in enumerate(args) if isinstance(value, bool)), len(args))
     dtype, device = options.get("dtype"), options.get("device")
     for target in args[:flags]:
