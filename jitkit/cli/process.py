@@ -1,6 +1,8 @@
 """Process-wide settings. Only the command line makes them; importing jitkit changes none."""
 
 import ctypes
+import gc
+import importlib
 import io
 import logging
 import os
@@ -24,6 +26,23 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
         libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+
+
+def import_torch_for_good() -> None:
+    """The collector would search torch's objects again and again as they are made, and once more at exit.
+
+    onnx must come later, as it reports what is never freed as a leak.
+    """
+    if "torch" in sys.modules:
+        return
+    gc.disable()
+    try:
+        from jitkit_converters.torch_compat import COMPILER_MODULE
+
+        importlib.import_module(COMPILER_MODULE)
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def is_first() -> bool:

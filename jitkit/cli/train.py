@@ -42,6 +42,7 @@ def command(**arguments: Any) -> dict[str, Any]:
     recipe = recipe_of({field.name: arguments.pop(field.name) for field in fields(Recipe)})
     if arguments["resume"] and arguments["checkpoint_dir"] is None:
         raise click.UsageError("--resume needs --checkpoint-dir.")
+    process.import_torch_for_good()
     return train(recipe=recipe, **arguments)
 
 

@@ -30,6 +30,12 @@ def test_a_run_outlives_a_dead_reader_and_a_full_disk_under_its_log(tmp_path):
     assert jitkit.evaluate(tmp_path / "t.onnx", tmp_path / "d.npz").accuracy > 0.9
 
 
+def test_the_process_of_a_run_ends_with_the_runs_own_words(tmp_path):
+    paths = mlp_file(tmp_path / "m.onnx"), bars_file(tmp_path / "d.npz"), "-o", tmp_path / "t.onnx"
+    done = program("train", *paths, "--normalize", "unit", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.stdout.splitlines()[-1].startswith("To use t.onnx")
+
+
 def test_a_run_outlives_checkpoints_that_do_not_fit(tmp_path):
     import resource
 

@@ -3,9 +3,10 @@
     python -m tools.benchmarks.whole_job ../shared
 
 It trains reference_untrained.pt on 10,240 images of MNIST for two epochs and measures 1,000 more. Needs a torch that
-has torch.jit.load.
+has torch.jit.load. An untimed round first fills a cache of compiled Python, as an ordinary install has one.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import numpy as np
 
 import jitkit
 
-ROUNDS = 3
+ROUNDS = 5
 PLAIN = """
 import sys, numpy, torch
 model, data = torch.jit.load(sys.argv[1]).train(), {k: torch.tensor(v) for k, v in numpy.load(sys.argv[2]).items()}
@@ -43,12 +44,13 @@ def main(shared):
         flags = ["--epochs", "2", "--lr", "1e-4", "--normalize", "unit", "--val-fraction", "0", "--device", "cpu"]
         commands = ["-c", PLAIN, model, data, target], ["-m", "jitkit", "train", model, data, "-o", target, *flags]
         times = [], []
-        for _ in range(ROUNDS):
+        cached = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/cache"}
+        for _ in range(ROUNDS + 1):
             for command, taken in zip(commands, times, strict=True):
                 started = time.perf_counter()
-                subprocess.run([sys.executable, *command], check=True, capture_output=True)
+                subprocess.run([sys.executable, *command], check=True, capture_output=True, env=cached)
                 taken.append(time.perf_counter() - started)
-    plain, own = map(statistics.median, times)
+    plain, own = (statistics.median(taken[1:]) for taken in times)
     print(f"plain script {plain:.1f} s, jitkit train {own:.1f} s: {plain / own:.2f} times as fast")
 
 
