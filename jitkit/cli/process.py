@@ -1,5 +1,6 @@
 """Process-wide settings. Only the command line makes them; importing jitkit changes none."""
 
+import atexit
 import ctypes
 import gc
 import importlib
@@ -29,10 +30,7 @@ def keep_freed_memory() -> None:
 
 
 def import_torch_for_good() -> None:
-    """The collector would search torch's objects again and again as they are made, and once more at exit.
-
-    onnx must come later, as it reports what is never freed as a leak.
-    """
+    """The collector would search torch's objects again and again as they are made, and once more at exit."""
     if "torch" in sys.modules:
         return
     gc.disable()
@@ -43,6 +41,8 @@ def import_torch_for_good() -> None:
         gc.freeze()
     finally:
         gc.enable()
+    # The onnx package reports what is never freed as a leak.
+    atexit.register(lambda: "onnx" in sys.modules and gc.unfreeze())
 
 
 def is_first() -> bool:
