@@ -76,7 +76,8 @@ def prepare(model: nn.Module, given: Mapping[str, Source], request: Request, sto
     head = NewHead(recipe.seed, recipe.pool, recipe.add_classes) if recipe.new_head else None
     untrained = recipe.lr is None and is_untrained(model)
     binding, aligned = bind(model, list(given.values()), options, progress, new_head=head)
-    sources = _with_validation(dict(zip(given, aligned, strict=True)), recipe, stratifies(stored))
+    stratified = has_current_splits(stored)
+    sources = _with_validation(dict(zip(given, aligned, strict=True)), recipe, stratified)
     task = binding.task.for_training(sources["train"], recipe.label_smoothing, recipe.class_weights)
     plain = replace(binding, task=task)
     _warn_about_start(model, plain, sources["train"], recipe, progress)
@@ -97,12 +98,12 @@ def prepare(model: nn.Module, given: Mapping[str, Source], request: Request, sto
     progress.parameters(network.rows())
     if weights is None:
         return job
-    made = {"picked": picker.picked(recipe), "the start": start, LEAP: bool(leap), STRATIFIED: stratifies(stored)}
+    made = {"picked": picker.picked(recipe), "the start": start, LEAP: bool(leap), STRATIFIED: stratified}
     return replace(job, folder=request.folder, identity=_identity(job, weights) | made)
 
 
-def stratifies(stored: Checkpoint | None) -> bool:
-    """Runs that began with a checkpoint of version 1 drew their folds at random."""
+def has_current_splits(stored: Checkpoint | None) -> bool:
+    """A run that began with a checkpoint of version 1 keeps its own: not stratified, and never tested on `val`."""
     return stored is None or bool(stored.identity.get(STRATIFIED))
 
 

@@ -25,7 +25,7 @@ from jitkit.training.checkpoint import Checkpoint
 from jitkit.training.endings import ended_at_chance, kept_start
 from jitkit.training.fit import check_same_run, run, stored_run
 from jitkit.training.history import DivergedError, History
-from jitkit.training.job import Job, Request, prepare, stratifies
+from jitkit.training.job import Job, Request, has_current_splits, prepare
 from jitkit.training.loop import Callback
 from jitkit.training.recipe import BATCH_SIZE
 from jitkit.training.replacing import for_the_result, is_own_result, noted_in_checkpoint, stored_start
@@ -85,7 +85,8 @@ def tune(
 def _finished(model: nn.Module, data: Data, output: Path, request: Request, stored: Checkpoint) -> Tuned | None:
     """Measures the result of a run again, and changes nothing."""
     request, comparable = for_the_result(request, stored)
-    job = prepare(model, _sources(data, request, stratifies(stored)), request, comparable)
+    sources, _ = _sources(data, request, stored)
+    job = prepare(model, sources, request, comparable)
     check_same_run(job, comparable)
     if distributed.this_shard().rank:
         return None
@@ -99,7 +100,8 @@ def _tuned(
     model: nn.Module, data: Data, output: Path, request: Request, stored: Checkpoint | None, callback: Callback | None
 ) -> Tuned | None:
     first = distributed.this_shard().rank == 0
-    job = prepare(model, _sources(data, request, stratifies(stored)), request, stored)
+    sources, test_is_val = _sources(data, request, stored)
+    job = prepare(model, sources, request, stored)
     check_same_run(job, stored)
     distributed.from_first(lambda: check_conversion(model, output))
     before = _measure(Runtime(model, "torch", device_of(model)), job).result if first else None
@@ -116,28 +118,25 @@ def _tuned(
     with noted_in_checkpoint(model, output, request.folder, before):
         saved = _save_or_rescue(model, output, request.folder)
     after, task = _measure_saved(model, saved, job), job.binding.task
-    on_val = _ON_VALIDATION if job.val is not None and _reports_on_validation(data, stratifies(stored)) else None
+    on_val = _ON_VALIDATION if test_is_val and job.val is not None else None
     endings = (kept_start(history, task), ended_at_chance(history, task, after.result))
     notes = tuple(filter(None, (on_val, *job.binding.preprocessor.guesses(), *endings)))
     return Tuned(saved, history, before, after, diverged, notes, "validation" if on_val else "test")
 
 
-def _reports_on_validation(data: Data, stratified: bool) -> bool:
-    """A run that began with a checkpoint of version 1 has held a test split out of its training data instead."""
-    return data.test is None and data.val is not None and stratified
-
-
-def _sources(data: Data, request: Request, stratified: bool) -> dict[str, Source]:
-    if _reports_on_validation(data, stratified):
+def _sources(data: Data, request: Request, stored: Checkpoint | None) -> tuple[dict[str, Source], bool]:
+    """The splits, with one to test on; and whether that is the data's validation split."""
+    current = has_current_splits(stored)
+    if test_is_val := current and data.test is None and data.val is not None:
         data = replace(data, test=data.val)
     elif data.test is None and data.train is not None:
         if len(data.train) < 3:
             raise JitkitError(f"{data.train.source} has only {len(data.train)} sample(s): too few for a test split.")
         # Another seed than the validation fold's, so that the two draws are unrelated.
-        train, test = data.train.hold_out(_TEST_FRACTION, request.recipe.seed + 1, stratified)
+        train, test = data.train.hold_out(_TEST_FRACTION, request.recipe.seed + 1, stratified=current)
         request.progress.chose("test split", f"{len(test):,} samples held out of training", "the data has none")
         data = replace(data, train=train, test=test)
-    return sources_of(data if request.recipe.val_fraction else replace(data, val=None), BATCH_SIZE)
+    return sources_of(data if request.recipe.val_fraction else replace(data, val=None), BATCH_SIZE), test_is_val
 
 
 def _measure(runtime: Runtime, job: Job) -> Measured:
