@@ -14,6 +14,7 @@ from jitkit.core.intercept import ViewsAsReshapes
 from jitkit.speed.products import fast_products, has_large_products
 from jitkit.speed.rewrites import convolution_weights, speed_up
 from jitkit.speed.tracing import trace
+from jitkit_converters.torch_compat import tree_map_only
 
 _WORTH_CAPTURING = 8
 """Capturing costs about as much as a few batches, so it is done only for shapes that come at least this often."""
@@ -72,8 +73,23 @@ class GraphCache:
 
     def __call__(self, *inputs: Any) -> Any:
         faster = self._faster.get(self._key(inputs)) if self._faster else None
-        with ViewsAsReshapes() if self.channels_last and faster is None else nullcontext(), fast_products(self.onednn):
-            return (self._plain if faster is None else faster)(*inputs)
+        with ViewsAsReshapes() if self.channels_last and faster is None else nullcontext():
+            outputs = self.run(self._plain if faster is None else faster, *inputs)
+        return contiguous(outputs) if self._faster else outputs
+
+    def run(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        """Any part of the model, with the same kernels."""
+        with fast_products(self.onednn):
+            return function(*inputs)
 
     def _key(self, inputs: tuple[Any, ...]) -> Hashable:
-        return self._model.training, *((x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs)
+        return self._model.training, shapes_of(inputs)
+
+
+def shapes_of(inputs: tuple[Any, ...]) -> tuple[tuple[torch.Size, torch.dtype] | None, ...]:
+    return tuple((x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs)
+
+
+def contiguous(outputs: Any) -> Any:
+    """A user's loss may call `view`, which fails on channels-last data."""
+    return tree_map_only(Tensor, Tensor.contiguous, outputs)

@@ -29,11 +29,17 @@ def speed_up(graph: fx.GraphModule) -> list[str]:
     }
     applied = [name for name, rewrite in rewrites.items() if rewrite(graph)]
     if applied:
-        for node in graph.graph.nodes:
-            if node.target in (aten.view.default, UNSAFE_VIEW):
-                node.target = aten.reshape.default
+        views_to_reshapes(graph.graph)
         graph.recompile()
     return applied
+
+
+def views_to_reshapes(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if node.target in (aten.view.default, UNSAFE_VIEW):
+            node.target = aten.reshape.default
+        elif node.target is aten.view_as.default:
+            node.target = aten.reshape_as.default
 
 
 def _is_safe_to_rewrite(graph: fx.GraphModule) -> bool:
@@ -45,13 +51,13 @@ def _is_safe_to_rewrite(graph: fx.GraphModule) -> bool:
             while target.op != "get_attr":
                 if len(target.users) > 1:
                     return False
-                if not _may_be_view(target):
+                if not may_be_view(target):
                     break
                 target = target.all_input_nodes[0]
     return True
 
 
-def _may_be_view(node: fx.Node) -> bool:
+def may_be_view(node: fx.Node) -> bool:
     schema = find_schema(node.target)
     return bool(node.all_input_nodes) and (schema is None or any(r.alias_info is not None for r in schema.returns))
 

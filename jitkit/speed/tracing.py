@@ -12,7 +12,8 @@ from torch import Tensor, fx, nn
 from jitkit.core.autograd import backward_nodes
 from jitkit.core.isolation import unchanged
 from jitkit.core.state import find_state
-from jitkit_converters.torch_compat import BackwardCFunction, exclusive, find_schema, has_hooks, make_fx
+from jitkit.speed.values import ValueReads
+from jitkit_converters.torch_compat import BackwardCFunction, exclusive, find_schema, has_hooks, make_fx, tree_leaves
 
 
 def trace(model: nn.Module, forward: Callable[..., Any], example: tuple[Any, ...]) -> fx.GraphModule | None:
@@ -26,7 +27,10 @@ def trace(model: nn.Module, forward: Callable[..., Any], example: tuple[Any, ...
     results = []
 
     def run(*inputs: Tensor) -> Any:
-        results.append(forward(*inputs))
+        with ValueReads(inputs) as reads:
+            results.append(forward(*inputs))
+        if reads.found:
+            raise ValueError("The graph would hold for these values only.")
         return results[0]
 
     with exclusive(tracing=True), unchanged(model), warnings.catch_warnings():
@@ -36,7 +40,7 @@ def trace(model: nn.Module, forward: Callable[..., Any], example: tuple[Any, ...
             graph = make_fx(run, pre_dispatch=True)(*(value.clone() for value in example))
         except Exception:  # The tracer refuses in many ways, and the plain model is always there.
             return None
-        if _attributes(model) != before or not isinstance(results[0], Tensor) or _has_own_gradient(results[0]):
+        if _attributes(model) != before or not _is_plain(tree_leaves(results[0])):
             return None
     results.clear()
     gc.collect(1)  # The tracer's reference cycles hold this pass's activations.
@@ -95,5 +99,7 @@ def _attributes(model: nn.Module) -> list[Any]:
     return [mark(vars(part)) for part in model.modules()]
 
 
-def _has_own_gradient(result: Tensor) -> bool:
-    return any(isinstance(node, BackwardCFunction) for node in backward_nodes([result]))
+def _is_plain(outputs: list[Any]) -> bool:
+    """Whether no other object may hide a tensor, and no gradient is written by hand."""
+    known = all(isinstance(leaf, Tensor | int | float | str | None) for leaf in outputs)
+    return known and not any(isinstance(node, BackwardCFunction) for node in backward_nodes(outputs))

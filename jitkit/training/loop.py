@@ -109,6 +109,11 @@ class Loop:
         batches = self._job.train.in_parts(_mixed(self._recipe.seed, number), self._position.step * count)
         return iter(lambda: list(chain.from_iterable(islice(batches, count))), [])
 
+    def _batches_so_far(self) -> Iterator[Batch]:
+        done, steps = len(self._position.epochs), self._position.step
+        for number, count in enumerate([*[None] * done, steps * self._recipe.accumulate], 1):
+            yield from islice(self._job.train.epoch(_mixed(self._recipe.seed, number)), count)
+
     def _close_epoch(self) -> None:
         position, steps, started = self._position, self._job.steps_per_epoch, time.perf_counter()
         distributed.take_from_first(self._network.changing_buffers)
@@ -167,6 +172,9 @@ class Loop:
         _put(checkpoint.tensors["weights"], self._network.state())
         _put(checkpoint.tensors["best"], self._best)
         self._stepper.restore(checkpoint.tensors["optimizer"], checkpoint.values)
+        if self._paths.refill and not self._position.finished:
+            with exclusive():
+                self._paths.refill(self._batches_so_far())
         where = f"{len(self._position.epochs)} epoch(s) and {self._position.step} step(s)"
         self._job.progress.chose("start", f"after {where}", "from the checkpoint")
         if changed := differences(checkpoint.choices, self._choices):

@@ -1,21 +1,29 @@
 """Each fast path against the plain result."""
 
 import random
+import signal
+from collections import namedtuple
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils import _pytree as pytree
+from torch.utils.data import DataLoader, TensorDataset
 
 import jitkit
 from jitkit.core.autograd import backward_nodes
 from jitkit.core.state import state_of
 from jitkit.speed.graph_cache import GraphCache
+from jitkit.speed.prefix import cuts, holds
 from jitkit.speed.products import OneDnnProducts
 from jitkit.speed.small_maps import dense_convolution, depthwise_convolution, pixel_convolution
 from jitkit.speed.tracing import trace
+from jitkit.training import feature_cache
 from jitkit.training.checkpoint import read_checkpoint
 from tests.support.samples import DIGITS, bars_split, onnx_file
+from tests.support.text_samples import encoder_file, sentences, table_file, tokenizer_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model starts near chance")
 
@@ -147,10 +155,179 @@ def writing_through_a_view(module, x):
     return x
 
 
-@pytest.mark.parametrize("code", [counting, lambda m, x: x if x.sum() > 0 else -x, lambda m, x: Straight.apply(x)])
+def filling(module, x):
+    count = torch.zeros(1)
+    count[:] = x.detach().max()
+    return x * count.tolist()[0]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        counting,
+        filling,
+        lambda m, x: x if x.sum() > 0 else -x,
+        lambda m, x: (x, {"rounded": Straight.apply(x)}),
+        lambda m, x: x * x.flatten().tolist()[0],
+        lambda m, x: x / len(x[x > 0]),
+        lambda m, x: x / len(x.relu().nonzero()),
+        lambda m, x: x / len(x.round().unique()),
+        lambda m, x: x[..., : (x[0, 0, 0] > 0).sum()],
+        lambda m, x: x.repeat_interleave((x[:, 0, 0, 0] > 0) + 1, 0),
+        lambda m, x: x * float(x.detach().max()),
+        lambda m, x: x * m.conv.bias.tolist()[0],
+        lambda m, x: x[:, torch.randperm(3).tolist()],
+        lambda m, x: x / len(torch.arange((x > 0).sum())),
+        lambda m, x: x / functional.one_hot(x.argmax(1)).shape[-1],
+        lambda m, x: x / x.tensor_split((x[0, 0, 0] > 0).sum()[None], -1)[0].shape[-1],
+        lambda m, x: x * torch.equal(x, x.relu()),
+        lambda m, x: SimpleNamespace(scores=x),
+    ],
+)
 def test_what_a_graph_would_get_wrong_is_not_captured(code):
     model = Stored(code)
     assert trace(model, model, (torch.rand(2, 2, 4, 4),)) is None and model.calls == 0
+
+
+Pair = namedtuple("Pair", "maps pooled")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda m, x: {"out": x, "aux": [x.mean(1), None], "stride": 8},
+        lambda m, x: Pair(x, (x.flatten(1).topk(2)[0], x.repeat_interleave(2, 1))),
+        lambda m, x: [x.reshape([*torch.tensor(x.shape)[:2].tolist(), -1])],
+    ],
+)
+def test_nested_outputs_are_rewritten_and_keep_their_gradients(code):
+    model, x = Stored(code), torch.randn(2, 2, 4, 4)
+    graphs = GraphCache(model, model)
+    graphs.prepare((torch.randn(2, 2, 4, 4),), 100)
+    (ours, structure), (theirs, expected) = (pytree.tree_flatten(run(x)) for run in (graphs, model))
+    assert "channels last" in graphs.rewrites and structure == expected
+
+    def results(leaves):
+        tensors = list(filter(torch.is_tensor, leaves))
+        loss = sum(each.view(-1).square().sum() for each in tensors)
+        return tensors, torch.autograd.grad(loss, list(model.parameters()))
+
+    torch.testing.assert_close(results(ours), results(theirs))
+
+
+def branches_file(path):
+    """Two inputs, and two heads with a frozen layer each, of which the second comes after the first head."""
+    text = """g (float[N, 2, 6, 6] x, float[N, 3] extra) => (float[N, 2, 4, 4] maps, float[N, 3] y) {
+        a = Conv(x, w1) b = Relu(a) maps = Conv(b, head1)
+        c = Conv(b, w2) d = Flatten(c) e = Relu(d) f = Gemm(e, head2) y = Add(f, extra)
+    }"""
+    shapes = {"w1": (4, 2, 3, 3), "head1": (2, 4, 1, 1), "w2": (2, 4, 3, 3), "head2": (8, 3)}
+    return onnx_file(path, text, **shapes)
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        x, *others = super().__getitem__(index)
+        return x + torch.randn_like(x), *others
+
+
+@pytest.mark.parametrize(("kind", "passes"), [(TensorDataset, range(4, 8)), (Noisy, [0])])
+def test_a_loaders_frozen_layers_run_once_for_samples_that_come_again(tmp_path, monkeypatch, kind, passes):
+    torch.manual_seed(0)
+    path, calls = branches_file(tmp_path / "m.onnx"), []
+    loader = DataLoader(kind(torch.randn(34, 2, 6, 6), torch.randn(34, 3), torch.randn(34, 3)), 8, shuffle=True)
+
+    def loss(outputs, targets):
+        return outputs[0].view(len(targets), -1).square().mean() + functional.mse_loss(outputs[1], targets)
+
+    def counted(halves, *others):
+        good = holds(halves, *others)
+        assert [shape for shape, _ in halves.rows] == [(3,), (4, 4, 4), (8,)]
+        halves.prefix.register_forward_hook(lambda *_: calls.append(1))
+        return good
+
+    monkeypatch.setattr(feature_cache, "holds", counted)
+    settings = {"loss": loss, "freeze": ["w1", "w2"], "epochs": 4, "optimizer": "sgd", "lr": 1e-3}
+    fast, plain = jitkit.load(path), jitkit.load(path)
+    history, expected = (jitkit.fit(model, loader, fast=model is fast, **settings) for model in (fast, plain))
+    assert len(calls) in passes
+    assert [epoch.loss for epoch in history.epochs] == pytest.approx([epoch.loss for epoch in expected.epochs], 1e-5)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("epochs_before", [0, 1, 4])
+def test_a_loaders_cache_is_the_same_after_resuming(tmp_path, monkeypatch, epochs_before):
+    path = branches_file(tmp_path / "m.onnx")
+    loader = DataLoader(TensorDataset(torch.randn(34, 2, 6, 6), torch.randn(34, 3), torch.randn(34, 3)), 8, True)
+
+    def by_place(halves, *others):
+        """As vector instructions may round the end of a batch in another way."""
+        good = holds(halves, *others)
+        error = 1 + torch.arange(8)[:, None] * 1e-5
+        halves.prefix.register_forward_hook(lambda _, inputs, features: (*features[:2], features[2] * error))
+        return good
+
+    class Stop(jitkit.Progress):
+        def step(self, epoch, step, steps):
+            if (epoch, step) == (epochs_before + 1, 1):
+                signal.raise_signal(signal.SIGINT)
+
+    def fit(**more):
+        settings = {"freeze": ["w1", "w2"], "epochs": 6, "optimizer": "sgd", "lr": 1e-3, "accumulate": 2}
+        model = jitkit.load(path)
+        jitkit.fit(model, loader, loss=lambda y, t: y[0].mean() + functional.mse_loss(y[1], t), **settings, **more)
+        return model.state_dict()
+
+    monkeypatch.setattr(feature_cache, "holds", by_place)
+    with pytest.raises(KeyboardInterrupt):
+        fit(checkpoint_dir=tmp_path, progress=Stop())
+    assert CACHED[0] in read_checkpoint(tmp_path).choices["fast paths"]
+    torch.testing.assert_close(fit(checkpoint_dir=tmp_path, resume=True), fit(), rtol=0, atol=0)
+
+
+def test_a_tensor_that_a_trained_weight_fills_is_not_cached_though_it_starts_at_zero():
+    def code(module, x):
+        shift = torch.zeros(3, 1, 1)
+        shift[:2] = module.shift
+        return x + shift
+
+    model, x = Stored(code).requires_grad_(False), torch.randn(2, 2, 4, 4)
+    model.shift = nn.Parameter(torch.zeros(2, 1, 1))
+    [halves] = cuts(trace(model, model, (x,)), [model.shift])
+    nn.init.ones_(model.shift)
+    torch.testing.assert_close(halves.rest(*halves.prefix(x)), model(x))
+
+
+def test_a_step_that_writes_into_a_feature_stays_behind_its_readers():
+    def code(module, x):
+        scores = module.head(x)
+        x.mul_(2)
+        return scores, x.sum(1)
+
+    model, x = Stored(code).requires_grad_(False), torch.randn(2, 2, 4, 4)
+    model.head = nn.Conv2d(3, 1, 1)
+    [halves] = cuts(trace(model, model, (x,)), list(model.head.parameters()))
+    torch.testing.assert_close(halves.rest(*halves.prefix(x)), model(x))
+
+
+def test_frozen_layers_of_a_text_model_with_several_inputs_are_cached(tmp_path):
+    path, data = encoder_file(tmp_path / "m.onnx", length=12), tmp_path / "d.csv"
+    tokenizer_file(tmp_path / "tokenizer.json")
+    table_file(data, ("text", "label"), sentences(40))
+    settings = {
+        "new_head": True,
+        "freeze": ["table", "kinds", "positions"],
+        "epochs": 2,
+        "batch_size": 16,
+        "optimizer": "sgd",
+        "lr": 0.01,
+    }
+    fast, plain = jitkit.load(path), jitkit.load(path)
+    history = jitkit.fit(fast, data, checkpoint_dir=tmp_path, **settings)
+    expected = jitkit.fit(plain, data, fast=False, **settings)
+    assert set(CACHED) <= set(read_checkpoint(tmp_path).choices["fast paths"])
+    assert history.epochs[1].loss == pytest.approx(expected.epochs[1].loss, rel=1e-5)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
 
 
 def test_a_hook_is_never_left_out():
