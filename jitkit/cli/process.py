@@ -42,7 +42,7 @@ def import_torch_for_good() -> None:
     finally:
         gc.enable()
     # The onnx package reports what is never freed as a leak.
-    atexit.register(lambda: "onnx" in sys.modules and gc.unfreeze())
+    atexit.register(lambda: gc.unfreeze() if "onnx" in sys.modules else None)
 
 
 def is_first() -> bool:
