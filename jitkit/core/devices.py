@@ -71,7 +71,7 @@ def forked_random(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def seed_devices(seed: int, device: torch.device) -> None:
-    """The CPU and `device`. torch.manual_seed also seeds all that are absent, which takes longer than a small step."""
+    """The CPU and `device`. torch.manual_seed would slowly seed every GPU, whose state nobody puts back."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         with made_current(device):

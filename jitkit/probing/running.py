@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from jitkit.core.devices import device_of, seed_devices
 from jitkit.core.isolation import evaluating
 from jitkit_converters.errors import listed
 from jitkit_converters.torch_compat import tree_leaves, tree_map_only
@@ -30,7 +30,7 @@ def run(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
 def outputs_of(module: nn.Module, inputs: tuple[Any, ...], seed: int = 0) -> Any:
     """In eval mode and from the present state, which stays as it is."""
     with evaluating(module):
-        torch.manual_seed(seed)
+        seed_devices(seed, device_of(module))
         return cloned(run(module, inputs))
 
 

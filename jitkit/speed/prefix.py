@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
+from jitkit.core.devices import seed_devices
 from jitkit.core.difference import difference
 from jitkit.core.tolerances import SPLIT_GRAPH
 from jitkit.probing.batch import Batch
@@ -60,9 +61,9 @@ def holds(halves: Halves, graph: fx.GraphModule, example: tuple[Tensor, ...]) ->
     features, batch = halves.prefix(*cloned(example)), Batch(example, (0,) * len(example), len(example[0]))
     if batch.size < 2 or len({feature.untyped_storage().data_ptr() for feature in features}) < len(features):
         return False  # Stored apart, two views of one tensor would no longer see each other's changes.
-    torch.manual_seed(0)
+    seed_devices(0, example[0].device)
     whole = graph(*cloned(example))
-    torch.manual_seed(0)
+    seed_devices(0, example[0].device)
     parts = halves.rest(*(feature.clone(memory_format=torch.contiguous_format) for feature in features))
     if not difference(parts, whole).within(SPLIT_GRAPH):
         return False

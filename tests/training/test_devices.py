@@ -112,6 +112,15 @@ def test_each_process_takes_its_own_gpu(two_gpus, monkeypatch, name):
     assert devices.resolve_device(name) == torch.device("cuda:1")
 
 
+def test_work_on_the_cpu_seeds_no_gpu(tmp_path, monkeypatch):
+    seeded, model = [], jitkit.load(mlp_file(tmp_path / "m.onnx"))
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeded.append)
+    jitkit.fit(model, bars_split(), head_only=True, epochs=2)
+    model.save(tmp_path / "t.pt")
+    jitkit.save(torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), tmp_path / "e.py", torch.randn(2, 3, 8))
+    assert seeded == []
+
+
 def test_the_gpu_that_trains_is_the_one_that_is_seeded(two_gpus, monkeypatch):
     seeded = []
     monkeypatch.setattr(torch.cuda, "manual_seed", lambda seed: seeded.append(torch.cuda.current_device()))

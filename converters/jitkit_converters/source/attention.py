@@ -85,7 +85,7 @@ def _recognise(part: Part, run: _Run) -> _Guess | None:
     shapes = [[size_hint(size) for size in nodes.value(each).shape] for each in run.inputs]
     if any(each.role != "parameter" for each in held.values()) or any(torch.Size(s).numel() > _LONGEST for s in shapes):
         return None
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     state = {key: torch.randn(each.tensor.shape) / each.tensor.shape[-1] ** 0.5 for key, each in held.items()}
     state |= {key: tensor + 1 for key, tensor in state.items() if key.startswith("norm")}
     inputs = [torch.randn(shape) for shape in shapes]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from jitkit.checks.doctor.finite_differences import float_outputs, is_large, jittered
 from jitkit.checks.doctor.verdict import Outcome
+from jitkit.core.devices import device_of, seed_devices
 from jitkit.core.difference import difference
 from jitkit.core.isolation import unchanged
 from jitkit.probing.batch import Batch, several_samples
@@ -128,7 +129,7 @@ def _fit(model: nn.Module, goal: Goal, training: bool, rates: tuple[float, ...] 
         optimizer = torch.optim.Adam([p for p in trained.parameters() if p.requires_grad], rate)
         for step in range(_STEPS + 1):
             with unchanged(trained), torch.enable_grad():
-                torch.manual_seed(step)
+                seed_devices(step, device_of(trained))
                 loss, reached = goal(trained)
                 if reached and step:
                     return f"in {step} step(s) of Adam at a rate of {rate:g}"

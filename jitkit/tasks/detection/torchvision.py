@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from jitkit.core.devices import forked_random, seed_devices
 from jitkit.core.state import name_of
 from jitkit.data.boxes import CROWD, LABEL
 from jitkit.modalities.image.resize import Resize
@@ -56,9 +57,8 @@ class Torchvision(Detector):
         ]
         if truth is None or self._has_other_heads:
             return Selected(found)
-        devices = [images.device] if images.is_cuda else []
-        with in_mode(without_norms(self.module), True), torch.random.fork_rng(devices):
-            torch.manual_seed(0)  # The losses sample among the proposals.
+        with in_mode(without_norms(self.module), True), forked_random(images.device):
+            seed_devices(0, images.device)  # The losses sample among the proposals.
             return Selected(found, loss=self._loss(model, images, truth))
 
     def for_training(self, model: nn.Module, images: Tensor) -> Self:
