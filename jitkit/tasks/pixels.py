@@ -65,11 +65,8 @@ class PixelTask(Drawing):
                 )
         images = context.preprocessor if isinstance(context.preprocessor, ImagePreprocessor) else None
         size, options = input_size(context), context.options
-        asked = context.saved.output if options.output_index is None else options.output_index
-        output = find_map(context.model, context.probe, size, asked, of_classes=cls.of_classes)
-        if asked is None and output.outputs > 1:
-            reason = f"of {output.outputs}, counted from 0; --output-index picks another"
-            context.progress.chose("output", output.output, reason)
+        output = find_map(context.model, context.probe, size, context.asked_output, of_classes=cls.of_classes)
+        context.tell_of(output)
         if images and images.reading.get("transpose"):
             raise JitkitError(f"--transpose would turn the images and not their {cls.column}s. Leave it out.")
         samples = len(first) if isinstance(first := next(iter(context.sources), None), Split) else 0

@@ -51,22 +51,30 @@ class Context:
     reference: Source | None = None
     """The data on which to try what has to be found by trying. In `predict` it has no targets."""
 
+    @property
+    def asked_output(self) -> int | None:
+        return self.saved.output if self.options.output_index is None else self.options.output_index
+
     @cached_property
     def output(self) -> OutputSpec:
         """The output that holds the scores."""
-        asked = self.saved.output if self.options.output_index is None else self.options.output_index
         splits = [source for source in self.sources if isinstance(source, Split) and not self.new_head]
         try:
-            output = find_output(self.model, self.probe, asked, class_count(splits) if splits else 0)
+            output = find_output(self.model, self.probe, self.asked_output, class_count(splits) if splits else 0)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             shapes = spelled_inputs(self.probe)
             raise JitkitError(
                 f"{name_of(self.model)} fails on the first batch, with inputs {shapes}: {error}"
             ) from error
-        if asked is None and output.outputs > 1 and not self.new_head and not output.classes:
+        if not self.new_head and not output.classes:
+            self.tell_of(output)
+        return output
+
+    def tell_of(self, output: OutputSpec) -> None:
+        """Where jitkit picked it among several."""
+        if self.asked_output is None and output.outputs > 1:
             reason = f"of {output.outputs}, counted from 0; --output-index picks another"
             self.progress.chose("output", output.output, reason)
-        return output
 
 
 @dataclass(frozen=True)

@@ -56,9 +56,8 @@ class Classification(ScoreTask):
 
     def decode(self, outputs: Any, geometry: Any) -> list[Prediction]:
         logits = two_sided(self.scores(outputs))
-        independent = self.objective.name == "bce" and self.output.num_classes > 1
         order = logits.argsort(dim=1, descending=True, stable=True)[:, : self.top_k]
-        chances = (logits.sigmoid() if independent else logits.softmax(1)).gather(1, order)
+        chances = (logits.sigmoid() if self._is_multi_label else logits.softmax(1)).gather(1, order)
         rows = zip(order.tolist(), chances.tolist(), strict=True)
         tops = [tuple(map(Score, labels, map(self.name_of, labels), values)) for labels, values in rows]
         return [Prediction("", top[0].label, top[0].name, top[0].score, top) for top in tops]
@@ -78,14 +77,12 @@ class Classification(ScoreTask):
         return trial
 
     def headroom(self, result: Evaluation) -> float:
-        several = self.objective.name == "bce" and self.output.num_classes > 1
-        right = result.metrics.get("macro_f1" if several else "accuracy", math.nan)
+        right = result.metrics.get("macro_f1" if self._is_multi_label else "accuracy", math.nan)
         # No sample of this size shows that a model is never wrong.
         return 1 - right * result.samples / (result.samples + 1) if right >= 0 else super().headroom(result)
 
     def at_chance(self, result: Evaluation) -> bool:
-        several = self.objective.name == "bce" and self.output.num_classes > 1
-        count = 2 if several else sum(item.samples > 0 for item in result.classes)
+        count = 2 if self._is_multi_label else sum(item.samples > 0 for item in result.classes)
         if count < 2:
             return False
         chance, noise = 1 / count, math.sqrt((count - 1) / result.samples) / count
@@ -126,6 +123,10 @@ class Classification(ScoreTask):
                 f"{self.name_of(least)} has {int(counts[least]):,}. Accuracy hides the rare ones, so read the balanced "
                 "accuracy too; --class-weights balanced makes them count alike."
             )
+
+    @property
+    def _is_multi_label(self) -> bool:
+        return self.objective.name == "bce" and self.output.num_classes > 1
 
     def _counts(self, train: Source) -> Tensor | None:
         if not isinstance(train, Split) or train.labels.dim() > 1 or train.labels.is_floating_point():
