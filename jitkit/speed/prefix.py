@@ -15,7 +15,7 @@ from jitkit.core.tolerances import SPLIT_GRAPH
 from jitkit.probing.batch import Batch
 from jitkit.probing.independence import sample_dependence
 from jitkit.probing.running import cloned
-from jitkit.speed.rewrites import may_be_view, views_to_reshapes
+from jitkit.speed.rewrites import may_be_view, to_channels_last, views_to_reshapes
 from jitkit.speed.tracing import arguments, changed_in_place, shape_of, tensor_of
 
 
@@ -45,7 +45,9 @@ def cuts(graph: fx.GraphModule, changing: Collection[Tensor]) -> list[Halves]:
     found = []
     for count in dict.fromkeys((len(steps), first_live)):
         early = set(steps[:count])
-        features = [node for node in steps[:count] if not early.issuperset(node.users)]
+        # A change of layout goes with its convolution, or a map that several read would be stored for each.
+        early -= {node for node in early if node.target is to_channels_last and early.isdisjoint(node.users)}
+        features = [node for node in steps if node in early and not early.issuperset(node.users)]
         if {shape_of(node)[:1] for node in features} != sizes:
             continue
         prefix = _extract(graph, inputs, _ancestors(nodes, features) - set(inputs), tuple(features))

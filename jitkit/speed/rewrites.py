@@ -83,7 +83,7 @@ def _channels_last(graph: fx.GraphModule) -> bool:
     convolutions = [node for node in graph.graph.nodes if _is_convolution(node)]
     for node in convolutions:
         with graph.graph.inserting_before(node):
-            converted = graph.graph.call_function(_to_channels_last, (node.args[0],))
+            converted = graph.graph.call_function(to_channels_last, (node.args[0],))
         converted.meta = node.args[0].meta
         node.update_arg(0, converted)
     return bool(convolutions)
@@ -134,7 +134,7 @@ def convolution_weights(graph: fx.GraphModule) -> list[torch.nn.Parameter]:
     ]
 
 
-def _to_channels_last(x: torch.Tensor) -> torch.Tensor:
+def to_channels_last(x: torch.Tensor) -> torch.Tensor:
     return x.to(memory_format=torch.channels_last)
 
 

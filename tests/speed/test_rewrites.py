@@ -298,6 +298,14 @@ def test_a_tensor_that_a_trained_weight_fills_is_not_cached_though_it_starts_at_
     torch.testing.assert_close(halves.rest(*halves.prefix(x)), model(x))
 
 
+def test_a_map_that_several_trained_convolutions_read_is_cached_once():
+    model, x = Stored(lambda m, x: (m.left(x), m.right(x))).requires_grad_(False), torch.randn(2, 2, 4, 4)
+    model.left, model.right = nn.Conv2d(3, 1, 1), nn.Conv2d(3, 1, 3)
+    graph = GraphCache(model, model).graph((x,))
+    halves = cuts(graph, [*model.left.parameters(), *model.right.parameters()])[0]
+    assert len(halves.rows) == 1 and holds(halves, graph, (x,))
+
+
 def test_a_step_that_writes_into_a_feature_stays_behind_its_readers():
     def code(module, x):
         scores = module.head(x)
