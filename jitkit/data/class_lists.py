@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from jitkit.data import folders
+from jitkit.data.decoding import lines_of
 from jitkit.data.labels import text_of
 from jitkit.data.naming import SPLITS, words_of
 from jitkit.data.settings import DataSettings
-from jitkit.data.tables.decoding import lines_of
 from jitkit_converters.errors import JitkitError, listed
 
 Colour = tuple[int, ...]
@@ -89,10 +89,10 @@ def _is_header(line: str) -> bool:
 
 def _by_titles(path: Path, settings: DataSettings) -> list[str]:
     """A table whose header says which column is which, as lines of number, name, red, green and blue."""
-    from jitkit.data.tables.mixed import MixedTable  # Arrow is slow to import.
+    from jitkit.data.tables.csv_frames import csv_frame  # Arrow is slow to import.
 
     try:
-        frame = MixedTable(path, DataSettings(encoding=settings.encoding, header=True)).read(lambda name: False)
+        frame = csv_frame(path, DataSettings(encoding=settings.encoding, header=True), lambda name: False)
     except JitkitError:  # The lines may still be plain, as under "name (r, g, b)".
         return []
     cells = {title: column.texts(torch.arange(len(frame))) for title, column in frame.columns.items()}

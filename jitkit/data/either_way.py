@@ -49,7 +49,6 @@ def either_way(
 def _pictures(as_images: Reader, settings: DataSettings, error: JitkitError) -> Splits | None:
     """What can only be read as images. Its header says that these are not plainly pixels."""
     with suppress(JitkitError):
-        splits = as_images(settings)
-        if all(split.images.shape[1] > 1 for split in splits.values()):
-            return {name: replace(split, header=Header(False, doubt=str(error))) for name, split in splits.items()}
+        header = Header(False, doubt=str(error))
+        return {name: replace(split, header=header) for name, split in as_images(settings).items()}
     return None

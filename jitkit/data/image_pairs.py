@@ -17,6 +17,7 @@ from jitkit.data.naming import SPLITS, split_of, words_of
 from jitkit.data.pictures import DamagedFilesError, read_image_files, read_sound_files
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import IMAGE, Column, Images, Split
+from jitkit.data.stems import StemIndex, parts_of, stem_of
 from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
@@ -29,9 +30,8 @@ _ROLES = {
     **dict.fromkeys(("targets", "target"), TARGET),
 }
 _ENDING = re.compile(r"[ ._-](mask|seg|segmentation|label|gt|l|target|image|img|input)$")
-_Key = tuple[str, ...]
-"""A file's other folders, and its stem."""
-_Files = dict[_Key, list[str]]
+_Files = dict[str, folders.PathParts]
+"""Each file's folders, less those of its split and role, and its name."""
 
 
 def read_image_pairs(root: Path, tree: folders.Tree, settings: DataSettings) -> dict[str, Split] | None:
@@ -52,7 +52,7 @@ def read_image_pairs(root: Path, tree: folders.Tree, settings: DataSettings) -> 
             _log.warning(f"Left out the {split} images, which have no {role}s. jitkit predict takes such images.")
         else:
             _check_paired(*both, partners[split], role, settings)
-    others += [paths[0] for (split, _), files in found.items() if split not in splits for paths in files.values()]
+    others += [path for (split, _), files in found.items() if split not in splits for path in files]
     if others:
         _log.warning(f"Left out {len(others):,} image(s) that are part of no pair: {listed(others)}.")
     pairs = {split: each for split, each in partners.items() if each}
@@ -78,7 +78,7 @@ def read_image_pairs(root: Path, tree: folders.Tree, settings: DataSettings) -> 
 
 def _by_role(root: Path, tree: folders.Tree) -> tuple[dict[tuple[str, str], _Files], list[str]]:
     """The image files by split and role, and those that have no role."""
-    found, others = defaultdict[tuple[str, str], _Files](lambda: defaultdict(list)), list[str]()
+    found, others = defaultdict[tuple[str, str], _Files](dict), list[str]()
     for steps, names in tree.items():
         split, role, rest = split_of(*steps) or "train", None, []
         for step in steps:
@@ -89,30 +89,38 @@ def _by_role(root: Path, tree: folders.Tree) -> tuple[dict[tuple[str, str], _Fil
                 rest.append(step)
         for name in filter(folders.has_image_suffix, names):
             path = os.path.join(root, *steps, name)
-            (found[split, role][(*rest, Path(name).stem)] if role else others).append(path)
+            if role:
+                found[split, role][path] = (*rest, name)
+            else:
+                others.append(path)
     return dict(found), others
 
 
 def _partners(images: _Files, targets: _Files) -> dict[str, str]:
-    """For each image that has one: the file of its stem, or else of that in another case or with an ending."""
-    spare, partners = defaultdict[_Key, list[str]](list), dict[str, str]()
-    for key in targets.keys() - images.keys():
-        spare[_loose(key)] += targets[key]
-    for key, paths in images.items():
-        candidates = targets.get(key) or spare.pop(_loose(key), [])
-        if candidates and len(twins := max(paths, candidates, key=len)) > 1:
+    """For each image that has one: the file of its stem, or else one whose stem differs by an ending such as _mask."""
+    paths, exact = defaultdict(list), set(map(_unsuffixed, images.values()))
+    for path, name in targets.items():
+        paths[name].append(path)
+    index, partners, owners = StemIndex(paths, lambda stem: [_ENDING.sub("", stem)]), {}, dict[str, str]()
+    for image, name in images.items():
+        alike = index.find((*name[:-1], _ENDING.sub("", stem_of(name)) + ".png"))
+        alike = [each for each in alike if parts_of(each)[:-1] == parts_of(name)[:-1]]
+        own = [each for each in alike if _unsuffixed(each) == _unsuffixed(name)]
+        found = [path for each in own or alike if own or _unsuffixed(each) not in exact for path in paths[each]]
+        if found and len(twins := found if found[1:] else {owners.setdefault(found[0], image), image}) > 1:
             raise JitkitError(f"Files are paired by their stems, and {listed(sorted(twins))} share one. Keep one.")
-        partners |= dict(zip(paths, candidates, strict=False))
+        if found:
+            partners[image] = found[0]
     return partners
 
 
-def _loose(key: _Key) -> _Key:
-    return *(step.casefold() for step in key[:-1]), _ENDING.sub("", key[-1].casefold())
+def _unsuffixed(name: folders.PathParts) -> folders.PathParts:
+    return *name[:-1], Path(name[-1]).stem
 
 
 def _check_paired(images: _Files, targets: _Files, pairs: dict[str, str], role: str, settings: DataSettings) -> None:
     lone, spare = (
-        [path for paths in files.values() for path in paths if path not in used]
+        [path for path in files if path not in used]
         for files, used in ((images, pairs), (targets, set(pairs.values())))
     )
     if not pairs:

@@ -20,10 +20,10 @@ from jitkit.data.pixels import are_pixels, names_pixels, rows_are_pixels
 from jitkit.data.settings import DataSettings
 from jitkit.data.split import Header, Split, without_labels
 from jitkit.data.streams import translate_io_errors
-from jitkit.data.tables.csv import is_packed
+from jitkit.data.tables.csv import CsvTable, is_packed
+from jitkit.data.tables.csv_frames import column_names, csv_frame
 from jitkit.data.tables.frames import Frame
 from jitkit.data.tables.image_rows import ImageTable
-from jitkit.data.tables.mixed import MixedTable
 from jitkit.data.tables.named_columns import (
     column_called,
     header_of,
@@ -117,7 +117,7 @@ def read_frame(path: Path, settings: DataSettings) -> Frame:
     with translate_io_errors(path):
         if (typed := typed_file(path, settings.encoding)) is not None:
             return frame_of(typed, str(path), partial(_stays_text, settings), settings.decimal)
-        return MixedTable(path, settings).read(partial(_stays_text, settings))
+        return csv_frame(path, settings, partial(_stays_text, settings))
 
 
 def _stays_text(settings: DataSettings, name: str) -> bool:
@@ -128,18 +128,20 @@ def _stays_text(settings: DataSettings, name: str) -> bool:
 def holds_pixels(path: Path, settings: DataSettings) -> bool | None:
     """None where its rows could be images, though not plainly."""
     try:
-        table = MixedTable(path, settings)
+        table = CsvTable(path, settings)
     except JitkitError:
         return None
-    for name, cells in zip(table.names, table.sample, strict=True):
+    names = column_names(table)
+    for name, cells in zip(names, table.sample, strict=True):
         if is_packed(cells[0]):
             return names_pixels(name) or are_pixels(_numbers([cells[0].split()])) or None
     values = _numbers(table.sample).T
     numeric = np.flatnonzero(np.isfinite(values).mean(0) > 0.5)
-    if rows_are_pixels([table.names[column] for column in numeric], np.nan_to_num(values[:, numeric])):
+    if rows_are_pixels([names[column] for column in numeric], np.nan_to_num(values[:, numeric])):
         return True
     counts = range(max(len(numeric) - 2, 16), len(numeric) + 1)
-    return None if any(square_side(count) or square_side(count / 3) for count in counts) else False
+    square = any(square_side(count) or square_side(count / 3) for count in counts)
+    return None if square or (counts and not table.has_header) else False
 
 
 def _numbers(columns: Sequence[Sequence[str]]) -> np.ndarray:

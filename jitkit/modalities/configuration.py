@@ -17,13 +17,14 @@ from jitkit.core.isolation import evaluating
 from jitkit.core.progress import Progress, Silent
 from jitkit.core.state import find_state
 from jitkit.data.class_lists import names_in
+from jitkit.data.decoding import decoded, lines_of
 from jitkit.data.labels import text_of
-from jitkit.data.tables.decoding import lines_of
 from jitkit.probing.inputs import working_inputs
 from jitkit_converters.errors import JitkitError
 
 MAX_BYTES = 8 << 20
 _SETTINGS = ("preprocessor_config.json", "processor_config.json", "config.json")
+_TEXT_SUFFIXES = (".json", ".txt", ".names")
 _LABEL_FILE = re.compile(
     r"(.*[-_. ])?(labels?(_?map)?|class(es|_?names|_index)|synset(_words|s)?)\.(txt|json)|.*\.names"
 )
@@ -36,12 +37,15 @@ def documents_of(model: nn.Module, progress: Progress) -> Iterator[tuple[str, di
     state = find_state(model)
     if state is None:
         return
-    files = state.loaded.extra_files.items()
-    texts = {name: text if isinstance(text, str) else text.decode(errors="replace") for name, text in files}
-    stored = {name: _parsed(text) for name, text in texts.items() if len(text) <= MAX_BYTES}
+    stored = {}
+    for name, text in state.loaded.extra_files.items():
+        meant_as_text = isinstance(text, str) or Path(name).suffix in _TEXT_SUFFIXES or name in _LABEL_KEYS
+        if meant_as_text and len(text) <= MAX_BYTES:
+            with suppress(JitkitError):  # It is no text.
+                stored[name] = _parsed(text if isinstance(text, str) else decoded(text, f"The file's {name}"))
     yield "the file's metadata", stored
     for name, value in stored.items():
-        if Path(name).suffix in (".json", ".txt", ".names") and (document := _document(name, value)):
+        if Path(name).suffix in _TEXT_SUFFIXES and (document := _document(name, value)):
             yield f"the file's {name}", document
     for path in _files_beside(state.path):
         try:

@@ -50,6 +50,7 @@ RESPELLED = {
     "a bare ampersand": {"0.xml": VOC.replace("<size>", "<path>R&D</path><size>")},
     "a stale file name": {"0.xml": VOC.replace("<size>", "<filename>old.jpg</filename><size>")},
     "a Windows path": {"coco.json": COCO.replace("0.png", "C:\\\\set\\\\0.PNG").encode("utf-8-sig")},
+    "Windows-1252": {"coco.json": COCO.replace("disc", "Bär").encode("cp1252")},
     "ids as text": {"coco.json": COCO.replace('"image_id": 0', '"image_id": "0"')},
     "tabs and commas": {"0.txt": "\r\n" + YOLO.replace(" ", "\t").replace(".", ","), "data.yml": NAMES},
     "comma separated": {"0.txt": YOLO.replace(" ", ","), "classes.txt": "disc\r\nsquare\r\n\r\n"},
@@ -132,3 +133,7 @@ def test_a_bad_annotation_is_refused_with_its_cause(tmp_path, words):
 def test_a_skipped_annotation_does_not_make_its_image_a_negative(tmp_path):
     files = {"0.png": PICTURE, "1.png": PICTURE, "0.xml": VOC, "1.xml": VOC[:-9]}
     assert boxes_in(load(tmp_path, files, skip_damaged=True).train) == [[[*BOX[:4], 0]]]
+
+
+def test_an_image_may_keep_an_old_suffix_in_its_stem(tmp_path):
+    assert boxes_in(load(tmp_path, {"0.jpg.png": PICTURE, "0.jpg.xml": VOC}).train) == [[[*BOX[:4], 0]]]

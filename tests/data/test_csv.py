@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jitkit.data import decoding
 from jitkit.data.reading import load_data, load_images
-from jitkit.data.settings import DataSettings
-from jitkit.data.tables.csv import CsvTable
 from jitkit_converters.errors import JitkitError
 from tests.support.data_samples import assert_holds, csv_rows, csv_text, pixels_of, sample, write_files
 
@@ -144,20 +143,28 @@ def test_a_letter_far_down_decides_the_encoding(read, encoding):
     assert read(text.encode(encoding)).train.classes == ("Bär", "cat")
 
 
+@pytest.mark.parametrize("before", range(1, 4))
+def test_a_character_across_the_end_of_what_is_examined_keeps_the_encoding(monkeypatch, before):
+    monkeypatch.setattr(decoding, "_HEAD", 1000)
+    text = "😀" + "1" * (996 - before) + "😀😀,2\n"
+    assert decoding.decoded(text.encode(), "d.csv") == text
+
+
+def test_a_letter_beyond_what_is_examined_is_utf8_or_reported(monkeypatch, caplog):
+    monkeypatch.setattr(decoding, "_HEAD", 1000)
+    text = "1,cat\n" * 200 + "2,Bär\n"
+    assert decoding.decoded(text.encode(), "d.csv") == text
+    assert not caplog.text
+    decoding.decoded(text.encode("cp1252"), "d.csv")
+    assert "--encoding" in caplog.text
+
+
 def test_quoted_cells_and_uneven_padding_read_the_same(read):
     cells = ['5" disk', '"a, ""b"""', ' "two\nlines"']
     rows = [[cells[int(row[0])], *row[1:], *["", '""'][: line % 3]] for line, row in enumerate(BODY)]
     split = read([HEADER, *rows]).train
     assert_holds(split, X, Y)
     assert split.classes == ('5" disk', 'a, "b"', "two\nlines")
-
-
-def test_a_table_gives_named_columns_of_numbers_and_text(tmp_path):
-    write_files(tmp_path, {"d.csv": "Birds\nkind;mass;wing;age\nemu;31,5;2;7\nkiwi;2,25;0;3\n"})
-    table = CsvTable(tmp_path / "d.csv", DataSettings())
-    assert (table.names, table.text_columns) == (["kind", "mass", "wing", "age"], [0])
-    read = [array.tolist() for array in table.read([3, 1], [0])]
-    assert read == [[3, 4], [[7, 31.5], [3, 2.25]], [["emu"], ["kiwi"]]]
 
 
 def test_left_out_lines_are_reported(read, caplog):
@@ -251,3 +258,27 @@ def test_dark_images_keep_the_labels_in_their_first_column(read, header, corner)
     split = read(header + csv_rows(images, labels, header=False)).train
     assert split.labels.tolist() == labels.tolist()
     assert split.images.take(split.rows)[:, 0].tolist() == images.tolist()
+
+
+@pytest.mark.parametrize("line", [30, 50, 900])
+def test_a_row_that_is_too_long_is_refused_where_a_spreadsheet_padded_the_others(read, line):
+    rows = [[*row, ""] for row in csv_rows(*sample(1000))]
+    rows[line - 1] = [*rows[line - 1][:9], "7", *rows[line - 1][9:-1]]
+    with pytest.raises(JitkitError, match=f"line {line} has 38 values where the other rows have 37"):
+        read(rows)
+
+
+def test_a_class_that_is_called_like_a_label_keeps_its_only_sample(read):
+    split = read(csv_rows(X[:3] // 16 * 16, ["target", "other", "other"], header=False)).train
+    assert split.labels.tolist() == [1, 0, 0]
+
+
+def test_rows_that_are_no_square_are_images_for_those_who_ask_for_images(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 60))
+    labels = np.arange(40) % 3 + 1
+    np.savetxt(tmp_path / "d.csv", np.column_stack([labels, pixels]), "%d", ",")
+    split = load_data(tmp_path / "d.csv").train
+    assert split.labels.tolist() == labels.tolist()
+    assert split.images.take(split.rows).flatten(1).tolist() == pixels.tolist()
+    with pytest.raises(JitkitError, match="--label-column"):
+        split.as_stored()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jitkit.data.annotations.files import Annotation, Annotations, Box, Folder, number
+from jitkit.data.decoding import decoded
 from jitkit.data.labels import text_of
 from jitkit.data.naming import split_of
 from jitkit.data.settings import DataSettings
@@ -57,10 +58,9 @@ def _document(file: Path, settings: DataSettings) -> tuple[dict[str, Any], bool]
     if not (b'"images"' in plain and (b'"bbox"' in plain or b'"categories"' in plain)):
         return None
     try:
-        document = json.loads(raw.decode(settings.encoding) if settings.encoding else raw)
-    except (ValueError, LookupError, RecursionError) as error:
-        advice = "Pass --encoding NAME." if isinstance(error, UnicodeError | LookupError) else "Export it again."
-        raise JitkitError(f"{file} is no valid JSON ({error}). {advice}") from error
+        document = json.loads(decoded(raw, file, settings.encoding))
+    except (ValueError, RecursionError) as error:
+        raise JitkitError(f"{file} is no valid JSON ({error}). Export it again.") from error
     return (document, b'"bbox"' in plain) if isinstance(document, dict) and "annotations" in document else None
 
 

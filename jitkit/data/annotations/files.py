@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple, TypeVar
 
 from jitkit.data import folders
+from jitkit.data.decoding import lines_of
 from jitkit.data.folders import PathParts, Tree
-from jitkit.data.labels import text_of
 from jitkit.data.naming import SPLITS, split_of, words_of
 from jitkit.data.settings import DataSettings
-from jitkit.data.tables.decoding import lines_of
+from jitkit.data.stems import StemIndex, parts_of
 from jitkit_converters.errors import JitkitError, printable
 
 T = TypeVar("T")
@@ -63,9 +62,7 @@ class Folder:
 
     def __post_init__(self) -> None:
         self.images = [file for file in self.files("") if folders.has_image_suffix(file[-1])]
-        self._by_stem = defaultdict(list)
-        for image in self.images:
-            self._by_stem[stem_of(image[-1])].append(image)
+        self._stems = StemIndex(self.images)
 
     def files(self, *suffixes: str) -> list[PathParts]:
         return [(*steps, n) for steps, names in self.tree.items() for n in names if n.lower().endswith(suffixes)]
@@ -81,22 +78,21 @@ class Folder:
         top = self.root if path.is_relative_to(self.root) or self.named is None else self.named.parent
         return path.relative_to(top).parts
 
-    def has_image(self, name: str) -> bool:
-        return stem_of(name) in self._by_stem
+    def has_image(self, annotation: Path) -> bool:
+        return bool(self._stems.find(annotation.stem))
 
     def image_for(self, name: str, annotation: Path) -> PathParts | None:
         """The image with the stem of `name`. Of several, the one whose path is most like the annotation's."""
         steps, written = self.steps_of(annotation), parts_of(name)
-        near, split = {step.casefold() for step in (*steps[:-1], *written[:-1])}, split_of(*steps[:-1], *written[:-1])
+        near, split = {*parts_of(steps)[:-1], *written[:-1]}, split_of(*steps[:-1], *PureWindowsPath(name).parts[:-1])
         split = split or (split_of(*steps) if annotation.suffix.lower() == ".json" else None)
 
         def likeness(image: PathParts) -> tuple[int, ...]:
             is_mask = any(map(_MASK_FOLDER.search, image[:-1]))
-            shared = sum(step.casefold() in near for step in image[:-1])
-            return not is_mask, split_of(*image[:-1]) == split, shared, image[-1].casefold() == written[-1].casefold()
+            *places, own = parts_of(image)
+            return not is_mask, split_of(*image[:-1]) == split, sum(map(near.__contains__, places)), own == written[-1]
 
-        found = sorted(self._by_stem.get(stem_of(name), ()), key=likeness, reverse=True)
-        if len(found) > 1 and likeness(found[0]) == likeness(found[1]):
+        if len(found := self._stems.find(name, likeness)) > 1:
             first, second = (os.path.join(self.root, *each) for each in found[:2])
             raise JitkitError(f"{annotation} may be about {first} or {second}. Rename or remove one of them.")
         return found[0] if found else None
@@ -105,7 +101,7 @@ class Folder:
         for name in names:
             if image := self.image_for(name, annotation):
                 return image
-        wanted = printable(PurePosixPath(parts_of(names[0])[-1]).stem)
+        wanted = printable(PureWindowsPath(names[0]).name)
         raise JitkitError(f"{annotation} is about an image called {wanted}, and {self.root} has none. Add it.")
 
     def each(self, read: Callable[[T], Annotation], items: Iterable[T]) -> Iterator[Annotation]:
@@ -129,17 +125,6 @@ class Folder:
         known = {word for name in classes or () for word in _words(name)}
         are_named = classes is None or all(kind and kind[-1] in known for kind in kinds)
         return self.named is None and len(kinds) > 1 and are_named
-
-
-def parts_of(written: str) -> PathParts:
-    """Of a path from any system."""
-    return tuple(part for part in re.split(r"[\\/]", text_of(written)) if part not in ("", ".", "..")) or ("",)
-
-
-def stem_of(name: str) -> str:
-    last = parts_of(name)[-1]
-    known = folders.has_image_suffix(last) or last.lower().endswith((".xml", ".txt"))
-    return (last.rpartition(".")[0] if known else last).casefold()
 
 
 def _words(step: str) -> list[str]:

@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-from jitkit.data.annotations.files import Annotation, Annotations, Box, Folder, number, stem_of
+from jitkit.data.annotations.files import Annotation, Annotations, Box, Folder, number
 from jitkit.data.labels import text_of
 from jitkit.data.naming import split_of
+from jitkit.data.stems import stem_of
 from jitkit_converters.errors import JitkitError
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -21,12 +22,12 @@ def read(folder: Folder) -> Annotations | None:
     if not files or folder.has_class_folders():
         return None
     texts = ((file, folder.text(file)) for file in files)
-    own = [(file, text) for file, text in texts if folder.has_image(file.name) or "<bndbox" in text.lower()]
+    own = [(file, text) for file, text in texts if folder.has_image(file) or "<bndbox" in text.lower()]
     if not any("<bndbox" in text.lower() for _, text in own):
         return None
     found = list(folder.each(partial(_annotation, folder), own))
     if lists := _lists(folder):
-        found = [replace(each, split=lists.get(stem_of(each.image[-1]), "")) for each in found]
+        found = [replace(each, split=lists.get(stem_of(each.image), "")) for each in found]
     return Annotations(found)
 
 
@@ -51,7 +52,7 @@ def _annotation(folder: Folder, item: tuple[Path, str]) -> Annotation:
     width, height = (text_of(root.findtext(f"size/{side}")) for side in ("width", "height"))
     size = (float(width), float(height)) if re.fullmatch(r"([1-9][0-9]{0,8} ){2}", f"{width} {height} ") else None
     # Files are often renamed together, and the name inside stays the old one.
-    return Annotation(folder.required_image(file, file.name, root.findtext("filename") or ""), str(file), boxes, size)
+    return Annotation(folder.required_image(file, file.stem, root.findtext("filename") or ""), str(file), boxes, size)
 
 
 def _lists(folder: Folder) -> dict[str, str]:
@@ -59,9 +60,9 @@ def _lists(folder: Folder) -> dict[str, str]:
     files = [file for file in folder.files(".txt") if "imagesets" in map(str.lower, file[-3:-1])]
     files = [file for file in files if file[-2].lower() in ("main", "imagesets")]
     splits: dict[str, str] = {}
-    for file in sorted(files, key=lambda file: stem_of(file[-1]) != "trainval"):
-        name = stem_of(file[-1])
+    for file in sorted(files, key=lambda file: Path(file[-1]).stem.lower() != "trainval"):
+        name = Path(file[-1]).stem.lower()
         if split := "train" if name == "trainval" else name.isalpha() and split_of(name):
             lines = folder.text(folder.root.joinpath(*file)).splitlines()
-            splits |= {stem_of(line): split for line in lines if line.strip()}
+            splits |= {stem_of(line.strip().removesuffix(".xml")): split for line in lines if line.strip()}
     return splits

@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jitkit.data.annotations.files import MAX_CLASSES, Annotation, Annotations, Box, Folder, number, parts_of
+from jitkit.data.annotations.files import MAX_CLASSES, Annotation, Annotations, Box, Folder, number
 from jitkit.data.class_lists import in_order, names_in
 from jitkit.data.folders import PathParts
 from jitkit.data.labels import text_of
 from jitkit.data.naming import split_of
+from jitkit.data.stems import parts_of
 from jitkit_converters.errors import JitkitError, listed, printable
 
 _ROW = re.compile(r"^\s*\d+(\.0*)?([ \t,]+[-+.,\deE]+){4,}\s*$", re.MULTILINE)
@@ -25,11 +26,11 @@ def read(folder: Folder) -> Annotations | None:
     described, settings = _settings(folder)
     search = replace(folder, named=None) if described and described == folder.named else folder
     files = search.annotation_files(".txt")
-    own = [file for file in files if folder.has_image(file.name)]
+    own = [file for file in files if folder.has_image(file)]
     if not own or not (described or (not folder.has_class_folders() and _has_rows(folder, own))):
         return None
     places = {file.parent for file in own}
-    strays = [file for file in files if file.parent in places and not folder.has_image(file.name)]
+    strays = [file for file in files if file.parent in places and not folder.has_image(file)]
     own += [file for file in strays if _has_rows(folder, [file])]
     classes = _names(described, settings["names"]) if described else _listed_names(folder)
     found = list(folder.each(partial(_annotation, folder, classes, "kpt_shape" in settings), own))
@@ -98,7 +99,7 @@ def _annotation(folder: Folder, classes: tuple[str, ...] | None, has_keypoints: 
         if max(values[:4]) > 2:
             raise JitkitError(f"{where} seems to be in pixels. Divide by the image's width and height.")
         boxes.append(Box(corners, int(label)))
-    return Annotation(folder.required_image(file, file.name), str(file), boxes)
+    return Annotation(folder.required_image(file, file.stem), str(file), boxes)
 
 
 def _splits(folder: Folder, file: Path, settings: dict[str, Any]) -> dict[PathParts, str]:
@@ -114,10 +115,10 @@ def _splits(folder: Folder, file: Path, settings: dict[str, Any]) -> dict[PathPa
 
 def _images_at(folder: Folder, file: Path, entry: str) -> list[PathParts]:
     """The path was written on another machine, so the longest ending of it that is here counts."""
-    parts = tuple(map(str.casefold, parts_of(entry)))
+    parts = parts_of(entry)
     places = folder.files(".txt") if parts[-1].endswith(".txt") else list(folder.tree)
     for ending in (parts[start:] for start in range(len(parts))):
-        found = [place for place in places if tuple(map(str.casefold, place[-len(ending) :])) == ending]
+        found = [place for place in places if parts_of(place)[-len(ending) :] == ending]
         if found and parts[-1].endswith(".txt"):
             lines = folder.text(folder.root.joinpath(*found[0])).splitlines()
             return [image for line in lines if line.strip() and (image := folder.image_for(line, file))]

@@ -6,8 +6,7 @@ import itertools
 import logging
 import os
 import re
-import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +17,11 @@ from jitkit.data.folders import has_image_suffix
 from jitkit.data.labels import number_in, text_of
 from jitkit.data.naming import SPLITS, names_a_label, parse_name, split_of, words_of
 from jitkit.data.settings import DataSettings
+from jitkit.data.stems import StemIndex, parts_of
 from jitkit.data.tables.frames import distinct_names
 from jitkit.data.tables.named_columns import asked_columns
 from jitkit.data.tables.numbers import MARKS, NumberReader, decimal_marks, is_number
-from jitkit.data.tables.records import DELIMITERS, cells_of, records_of
+from jitkit.data.tables.records import DELIMITERS, records_in
 from jitkit.data.tables.typed import csv_lines
 from jitkit_converters.errors import JitkitError, listed
 
@@ -51,53 +51,37 @@ class FileIndex:
     """Finds images by name or by the end of their path, in any letter case, with or without the suffix."""
 
     def __init__(self, root: Path, paths: Sequence[str]) -> None:
-        self.root, self._by_name = root, defaultdict[str, list[str]](list)
-        for path in paths:
-            folder, name = ["", *_steps(path)][-2:]
-            for key in {name, _stem(name), _stem(name).lstrip("0") or "0"}:
-                self._by_name[key].append(path)
-                self._by_name[f"{folder}/{key}"].append(path)  # A thousand folders may each have a 0.jpg.
+        self.root, self._stems = root, StemIndex(paths, _as_number)
 
     def knows(self, cell: str) -> bool:
-        return bool(self._named(cell))
+        return bool(self._stems.find(cell))
 
     def find(self, cell: str, table: Path, split: str | None) -> list[str]:
-        """Those that fit best: by their folders, by lying beside the table, by their split, then by their name."""
-        steps, found = _steps(cell)[::-1], self._named(cell)
+        """Those that fit best: by their path, by lying beside the table, by their split, then by their spelling."""
+        *folders, name = parts_of(cell)
 
-        def fit(path: str) -> tuple[int, bool, bool, bool]:
-            pairs = zip(steps[1:], _steps(path)[-2::-1], strict=False)
-            shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            exact = cell.endswith((name := os.path.basename(path), _stem(name)))
+        def fit(path: str) -> tuple[int, ...]:
+            *own_folders, own_name = parts_of(path)
+            pairs = zip(folders[::-1], own_folders[::-1], strict=False)
             return (
-                shared,
+                len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))),
+                own_name == name,
                 Path(path).is_relative_to(table.parent),
                 (self.split(path) or "train") == (split or "train"),
-                exact,
+                cell.endswith((Path(path).name, Path(path).stem)),
             )
 
-        if len(found) < 2:
-            return found
-        fits = list(map(fit, found))
-        best = max(fits)
-        return [path for path, each in zip(found, fits, strict=True) if each == best]
+        return self._stems.find(cell, fit)
 
     def split(self, path: str) -> str | None:
         folders = os.path.relpath(path, self.root).split(os.sep)[:-1]
         return next(filter(None, map(split_of, folders)), None)
 
-    def _named(self, cell: str) -> list[str]:
-        folder, name = ["", *_steps(cell)][-2:]
-        key = name if name in self._by_name else _stem(name).removesuffix(".0")
-        return self._by_name.get(f"{folder}/{key}") or self._by_name.get(key, [])
 
-
-def _steps(path: str) -> list[str]:
-    return re.split(r"[\\/]+", unicodedata.normalize("NFC", path).casefold())
-
-
-def _stem(name: str) -> str:
-    return os.path.splitext(name)[0] if has_image_suffix(name) else name
+def _as_number(stem: str) -> tuple[str, ...]:
+    """A spreadsheet makes 7 or 7.0 of 007."""
+    short = stem.lstrip("0") or "0"
+    return (short, f"{short}.0") if stem.isdecimal() else (short,)
 
 
 class LabelTable:
@@ -120,11 +104,10 @@ class LabelTable:
         self._delimiter, self._files = max(scores, key=lambda key: scores[key], default=(",", 0))
 
     def _cells(self, lines: Sequence[str], delimiter: str) -> list[tuple[int, list[str]]]:
-        records = list(records_of(iter(lines), self.path, delimiter)[1])
-        if not records or max(record.width for record in records) > _MOST_COLUMNS:
+        records = list(records_in(enumerate(lines, 1), delimiter, self.path))
+        if (width := max((record.width for record in records), default=0)) > _MOST_COLUMNS:
             return []
-        columns = [column.to_pylist() for column in cells_of(records, delimiter)]
-        return [(record.line, list(map(text_of, row))) for record, *row in zip(records, *columns, strict=True)]
+        return [(each.line, [*map(text_of, each.row), *[""] * (width - each.width)]) for each in records]
 
     def _scores(self, delimiter: str) -> list[tuple[bool, bool, bool, int]]:
         """For each column: whether it names images, and how surely."""

@@ -16,6 +16,7 @@ from jitkit.data.naming import names_a_label, parse_name, pattern_of, words_of
 from jitkit.data.settings import DataSettings
 from jitkit.data.streams import translate_io_errors
 from jitkit.data.tables.csv import CsvTable, is_packed
+from jitkit.data.tables.csv_pixels import read_pixels
 from jitkit_converters.errors import JitkitError, listed
 
 _log = logging.getLogger(__name__)
@@ -27,11 +28,12 @@ class ImageTable:
     """The pixels of a file's rows and, where it has them, their labels and splits."""
 
     def __init__(self, path: Path, settings: DataSettings, needs_labels: bool = True) -> None:
-        table = CsvTable(path, settings, "pixel")
+        table = CsvTable(path, settings, of_pixels=True)
+        self.text_columns = [column for column, cells in enumerate(table.sample) if _is_text(cells)]
         self.path, self.settings, self.table, self.names = path, settings, table, table.names
         self.filled = [column for column, cells in enumerate(table.sample) if self.names[column] or any(cells)]
         labels = self.chosen_labels() if settings.label_column is not None else self.named_labels()
-        splits = [column for column in table.text_columns if column not in labels and self.holds_splits(column)][:1]
+        splits = [column for column in self.text_columns if column not in labels and self.holds_splits(column)][:1]
         rest = [column for column in self.filled if column not in labels + splits]
         pixels, other = self.pixels_among(self.without_index(rest, bool(labels)))
         undecided = not labels and settings.label_column is None
@@ -44,7 +46,7 @@ class ImageTable:
         if not pixels:
             raise JitkitError(f"{path} has no columns of pixels. For image files, pass a folder of class folders.")
         with translate_io_errors(path):
-            self.lines, self.pixels, text = table.read(pixels, labels + splits)
+            self.lines, self.pixels, text = read_pixels(table, pixels, labels + splits)
         self.labels = text[:, : len(labels)] if labels else None
         self.classes = tuple(self.names[column] for column in labels) if table.has_header and labels[1:] else None
         self.splits = np.array(list(map(self.split_of, text[:, -1], self.lines))) if splits else None
@@ -124,7 +126,7 @@ class ImageTable:
         if 2 * len(named) > self.table.width > 2:
             return []  # Pixels called x_0_y_0 and so on.
         family = len({words_of(self.names[column])[0] for column in named}) == 1 and all(
-            column not in self.table.text_columns and len(words_of(self.names[column])) > 1 for column in named
+            column not in self.text_columns and len(words_of(self.names[column])) > 1 for column in named
         )
         if len(named) > 1 and not family:
             raise self.several_labels(named)
@@ -148,7 +150,7 @@ class ImageTable:
 
     def pixels_among(self, columns: list[int]) -> tuple[list[int], list[int]]:
         """The columns of pixels in the image's order, and the others."""
-        text = set(self.table.text_columns)
+        text = set(self.text_columns)
         numeric = [column for column in columns if column not in text]
         patterns = {column: pattern_of(self.names[column]) for column in numeric}
         [(usual, count)] = Counter(patterns.values()).most_common(1) or [("", 0)]
@@ -164,6 +166,11 @@ class ImageTable:
         if usual.count("0") == 1 and all(patterns[column] == usual for column in pixels) and self.is_image(len(pixels)):
             pixels.sort(key=lambda column: int(re.findall(r"\d+", self.names[column])[0][:18]))
         return pixels, sorted(set(columns) - set(pixels))
+
+
+def _is_text(cells: Sequence[str]) -> bool:
+    words = [cell for cell in cells if cell and number_in(cell) is None and not is_packed(cell)]
+    return 2 * sum(word.lower() not in ("nan", "inf", "-inf") for word in words) > len(cells)
 
 
 def _label_end(values: np.ndarray, path: Path) -> int:

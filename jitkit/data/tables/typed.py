@@ -19,8 +19,8 @@ import pyarrow as pa
 from pyarrow import compute, types
 
 from jitkit.data.columns import Locator, Numbers, Texts
+from jitkit.data.decoding import lines_of
 from jitkit.data.streams import expansion_limit, opened
-from jitkit.data.tables.decoding import lines_of
 from jitkit.data.tables.frames import MOST_EXACT_CELLS, Frame, distinct_names, narrowed
 from jitkit.data.tables.named_columns import names_an_identifier
 from jitkit.data.tables.numbers import MARKS, NumberReader, are_numbers

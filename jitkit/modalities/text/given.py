@@ -11,9 +11,9 @@ from torch import nn
 
 from jitkit.core.state import metadata_of
 from jitkit.data.columns import Locator, Texts
+from jitkit.data.decoding import lines_of
 from jitkit.data.split import Split, without_labels
 from jitkit.data.streams import translate_io_errors
-from jitkit.data.tables.decoding import lines_of
 from jitkit.modalities.options import PreprocessOptions
 from jitkit.modalities.text.inputs import takes_tokens
 from jitkit_converters.errors import JitkitError, listed, printable
