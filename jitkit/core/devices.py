@@ -41,6 +41,13 @@ def device_of(module: nn.Module) -> torch.device:
     return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), torch.device("cpu"))
 
 
+def emulates(device: torch.device, precision: str) -> bool:
+    """Whether this is a CPU without instructions for `precision`, which is "fp32", "bf16" or "fp16"."""
+    if device.type != "cpu" or precision == "fp32":
+        return False
+    return not any(present for name, present in torch.cpu.get_capabilities().items() if precision in name)
+
+
 @contextmanager
 def explaining_memory(batch_size: int | None) -> Iterator[None]:
     """Turns running out of memory into a refusal that suggests a batch size."""

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from jitkit.adapt.head import NewHead
+from jitkit.core.devices import device_of, emulates
 from jitkit.core.isolation import state_kept
 from jitkit.core.progress import Progress
 from jitkit.core.state import metadata_of, remember_inputs, set_metadata
@@ -119,6 +120,8 @@ def _with_validation(sources: dict[str, Source], recipe: Recipe, stratified: boo
 
 
 def _warn_about_start(model: nn.Module, binding: Binding, train: Source, recipe: Recipe, progress: Progress) -> None:
+    if emulates(device_of(model), recipe.precision):
+        progress.warn(f"This CPU has no {recipe.precision} instructions, so --precision only makes training slower.")
     judge = None if recipe.new_head else binding.task.judge(model, train)
     if judge and (message := binding.preprocessor.explain_chance(model, train, judge)):
         progress.warn(message)

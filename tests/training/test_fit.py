@@ -271,6 +271,14 @@ def test_mixed_precision_learns_and_keeps_float32_weights(tmp_path, precision):
     assert history.best.val_accuracy == 1 and model.w1.dtype == torch.float32
 
 
+@pytest.mark.parametrize("has_it", [False, True])
+def test_a_precision_that_the_cpu_emulates_is_reported(tmp_path, monkeypatch, recwarn, has_it):
+    features = {name: on for name, on in torch.cpu.get_capabilities().items() if "bf16" not in name}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {**features, "avx512_bf16": has_it})
+    jitkit.fit(jitkit.load(mlp_file(tmp_path / "m.onnx")), bars_split(), epochs=1, lr=0.03, precision="bf16")
+    assert any("no bf16 instructions" in str(warning.message) for warning in recwarn) != has_it
+
+
 def test_running_out_of_memory_suggests_a_batch_size(tmp_path):
     def loss(logits, labels):
         return torch.empty(1 << 60, dtype=torch.uint8)

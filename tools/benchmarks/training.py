@@ -2,7 +2,8 @@
 
     python -m tools.benchmarks.training ../shared/models [--plot docs/speed.svg] [--only WORD]
 
-Needs Linux, a torch that has torch.jit, and torchvision. onnx2torch and onnx2pytorch take part if installed.
+Needs Linux, a torch that has torch.jit, and torchvision. onnx2torch and onnx2pytorch take part if installed,
+and bf16 if the CPU has it.
 Each contender is a process of its own, which trains one epoch whenever its turn comes.
 """
 
@@ -134,11 +135,18 @@ def matmul_rate():
     return 2 * 2048**3 / min(times)
 
 
+def contenders(work):
+    from jitkit.core.devices import emulates
+
+    emulated = emulates(torch.device("cpu"), "bf16")
+    return CONTENDERS[:3] if "head only" in work else [c for c in CONTENDERS if not (emulated and "bf16" in c)]
+
+
 def race(work, stem):
     """For each contender that runs: its epochs' times, start-up included in the first, and its peak memory."""
     running, times, peaks = {}, {}, {}
     for turn in range(ROUNDS + 1):
-        for contender in CONTENDERS[:3] if "head only" in work else CONTENDERS:
+        for contender in contenders(work):
             if turn == 0:
                 command = [sys.executable, "-m", __spec__.name, "--contend", contender, work, stem]
                 running[contender] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -192,7 +200,7 @@ def main():
             stem, operations = write_models(work, options.models, Path(folder))
             times, peaks = race(work, stem)
         plain = statistics.median(times["plain loop"][1:])
-        for contender in CONTENDERS[:3] if "head only" in work else CONTENDERS:
+        for contender in contenders(work):
             if len(times.get(contender, ())) <= ROUNDS:
                 print(f"| {work} | {contender} | does not run | | | | |")
                 continue
