@@ -26,7 +26,8 @@ not finite is `null`. A refusal is `{"ok": false, "error": "..."}`. The main key
 
 | Command | Keys |
 |---|---|
-| `demo`, `train` | `output`, `initial_accuracy`, `initial_metrics`, `accuracy` and `metrics` (the saved file's), `best_epoch`, `epochs` |
+| `demo`, `train` | `output`, `initial_accuracy`, `initial_metrics`, \
+`accuracy` and `metrics` (the saved file's), `best_epoch`, `epochs` |
 | `eval` | `accuracy`, `metrics`, `loss`, `samples`, `runtime`, `device`, `top_k_accuracy`, `classes`, `confusion` |
 | `predict` | `predictions` |
 | `convert` | `output`, `max_abs_diff` |
