@@ -30,7 +30,7 @@ def keep_freed_memory() -> None:
 
 
 def import_torch_for_good() -> None:
-    """The collector would search torch's objects again and again as they are made, and once more at exit."""
+    """The collector would search torch's objects again and again, as they are made and during the run."""
     if "torch" in sys.modules:
         return
     gc.disable()
@@ -41,8 +41,7 @@ def import_torch_for_good() -> None:
         gc.freeze()
     finally:
         gc.enable()
-    # The onnx package reports what is never freed as a leak.
-    atexit.register(lambda: gc.unfreeze() if "onnx" in sys.modules else None)
+    atexit.register(gc.unfreeze)  # Extensions such as onnx and triton report what is never freed as a leak.
 
 
 def is_first() -> bool:

@@ -10,7 +10,7 @@ from PIL import Image
 
 import jitkit
 from jitkit.core.state import metadata_of
-from tests.support.samples import bars, bars_file, bars_split, mlp_file
+from tests.support.samples import DIGITS, bars, bars_file, bars_split, mlp_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and resource limits")
 
@@ -30,10 +30,12 @@ def test_a_run_outlives_a_dead_reader_and_a_full_disk_under_its_log(tmp_path):
     assert jitkit.evaluate(tmp_path / "t.onnx", tmp_path / "d.npz").accuracy > 0.9
 
 
-def test_the_process_of_a_run_ends_with_the_runs_own_words(tmp_path):
-    paths = mlp_file(tmp_path / "m.onnx"), bars_file(tmp_path / "d.npz"), "-o", tmp_path / "t.onnx"
+@pytest.mark.parametrize("target", ["t.onnx", "t.pt"])
+def test_the_process_of_a_run_ends_with_the_runs_own_words(tmp_path, target):
+    model = DIGITS if target == "t.pt" else mlp_file(tmp_path / "m.onnx")
+    paths = model, bars_file(tmp_path / "d.npz"), "-o", tmp_path / target
     done = program("train", *paths, "--normalize", "unit", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    assert done.stdout.splitlines()[-1].startswith("To use t.onnx")
+    assert done.stdout.splitlines()[-1].startswith(f"To use {target}")
 
 
 def test_a_run_outlives_checkpoints_that_do_not_fit(tmp_path):
