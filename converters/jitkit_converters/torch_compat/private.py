@@ -97,13 +97,9 @@ def forward_of(part: Any) -> Any:
     """What to call for `part(...)`: its `forward`, which is quicker, unless `__call__` has more to do or is patched."""
     if type(part).__call__ is not _MODULE_CALL:
         return part
-    own = part.__dict__
     if (
-        own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-        or "_compiled_call_impl" in own
+        has_hooks(part)
+        or "_compiled_call_impl" in part.__dict__
         or _global_forward_hooks
         or _global_forward_pre_hooks
         or _global_backward_hooks
