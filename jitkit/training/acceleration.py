@@ -34,15 +34,15 @@ class Paths:
 def accelerate(network: Network, train: Batches, val: Batches | None, recipe: Recipe, channels_last: bool) -> Paths:
     """With `channels_last`, weights may change their layout in memory while an epoch runs."""
     graphs = GraphCache(network.model, network.plain, recipe.fast and recipe.precision != "fp16" and not recipe.compile)
-    budget, uncached = recipe.cache_mb << 20, Cached(graphs, 0)
-    training = _prepare(network, graphs, train, recipe, budget, training=True) or uncached
+    budget = recipe.cache_mb << 20
+    training = _prepare(network, graphs, train, recipe, budget, training=True)
     budget -= training.nbytes
-    validation = (_prepare(network, graphs, val, recipe, budget, training=False) if val else None) or uncached
+    validation = _prepare(network, graphs, val, recipe, budget, training=False) if val else Cached(graphs, 0)
     if channels_last and train.features is None:
         network.channels_last, graphs.channels_last = graphs.weights, bool(graphs.weights)
     replayable = _is_replayable(network, graphs, train, recipe)
     caches = {"training": training, "validation": validation}
-    cached = [f"frozen layers cached for {name}" for name, cache in caches.items() if cache is not uncached]
+    cached = [f"frozen layers cached for {name}" for name, cache in caches.items() if cache.forward is not graphs]
     choices = (*graphs.rewrites, *cached, *["steps as CUDA graphs"] * replayable)
     return Paths(training.forward, validation.forward, choices, replayable, training.refill)
 
@@ -62,7 +62,7 @@ def _is_replayable(network: Network, graphs: GraphCache, train: Batches, recipe:
 
 def _prepare(
     network: Network, graphs: GraphCache, batches: Batches, recipe: Recipe, budget: int, *, training: bool
-) -> Cached | None:
+) -> Cached:
     partly_frozen = any(treatment == "frozen" for _, _, treatment in network.rows())
     with unchanged(network.model), torch.set_grad_enabled(training):
         network.model.train(training)
@@ -76,4 +76,4 @@ def _prepare(
                 graphs.compile(example)
             else:
                 graphs.prepare(example, calls * recipe.epochs)
-    return None
+    return Cached(graphs, 0)
