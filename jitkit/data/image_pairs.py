@@ -98,20 +98,35 @@ def _by_role(root: Path, tree: folders.Tree) -> tuple[dict[tuple[str, str], _Fil
 
 def _partners(images: _Files, targets: _Files) -> dict[str, str]:
     """For each image that has one: the file of its stem, or else one whose stem differs by an ending such as _mask."""
-    paths, exact = defaultdict(list), set(map(_unsuffixed, images.values()))
+    paths = defaultdict(list)
     for path, name in targets.items():
         paths[name].append(path)
-    index, partners, owners = StemIndex(paths, lambda stem: [_ENDING.sub("", stem)]), {}, dict[str, str]()
+    index = StemIndex(paths, lambda stem: [_ENDING.sub("", stem)])
+    claimed = set(map(_unsuffixed, images.values()))
+    owners: dict[str, str] = {}
     for image, name in images.items():
-        alike = index.find((*name[:-1], _ENDING.sub("", stem_of(name)) + ".png"))
-        alike = [each for each in alike if parts_of(each)[:-1] == parts_of(name)[:-1]]
-        own = [each for each in alike if _unsuffixed(each) == _unsuffixed(name)]
-        found = [path for each in own or alike if own or _unsuffixed(each) not in exact for path in paths[each]]
-        if found and len(twins := found if found[1:] else {owners.setdefault(found[0], image), image}) > 1:
-            raise JitkitError(f"Files are paired by their stems, and {listed(sorted(twins))} share one. Keep one.")
-        if found:
-            partners[image] = found[0]
-    return partners
+        found = [path for each in _candidates(name, index, claimed) for path in paths[each]]
+        if len(found) > 1:
+            raise _sharing_a_stem(found)
+        if found and (owner := owners.setdefault(found[0], image)) != image:
+            raise _sharing_a_stem([owner, image])
+    return {image: target for target, image in owners.items()}
+
+
+def _candidates(
+    image: folders.PathParts, index: StemIndex[folders.PathParts], claimed: set[folders.PathParts]
+) -> list[folders.PathParts]:
+    """The targets in its folders that are spelled as it is, or else the alike ones that no image has `claimed` so."""
+    place = parts_of(image)[:-1]
+    # Without a suffix, the index would take the end of a stem such as 7.jpg for one.
+    named = index.find((*image[:-1], _ENDING.sub("", stem_of(image)) + ".png"))
+    alike = [each for each in named if parts_of(each)[:-1] == place]
+    exact = [each for each in alike if _unsuffixed(each) == _unsuffixed(image)]
+    return exact or [each for each in alike if _unsuffixed(each) not in claimed]
+
+
+def _sharing_a_stem(paths: list[str]) -> JitkitError:
+    return JitkitError(f"Files are paired by their stems, and {listed(sorted(paths))} share one. Keep one.")
 
 
 def _unsuffixed(name: folders.PathParts) -> folders.PathParts:
