@@ -7,6 +7,10 @@ from hypothesis import strategies as st
 
 from jitkit.data import decoding
 from jitkit.data.reading import load_data, load_images
+from jitkit.data.settings import DataSettings
+from jitkit.data.tables.csv import CsvTable
+from jitkit.data.tables.csv_pixels import read_pixels
+from jitkit.data.tables.image_rows import _is_text
 from jitkit_converters.errors import JitkitError
 from tests.support.data_samples import assert_holds, csv_rows, csv_text, pixels_of, sample, write_files
 
@@ -165,6 +169,15 @@ def test_quoted_cells_and_uneven_padding_read_the_same(read):
     split = read([HEADER, *rows]).train
     assert_holds(split, X, Y)
     assert split.classes == ('5" disk', 'a, "b"', "two\nlines")
+
+
+def test_a_table_gives_named_columns_of_numbers_and_text(tmp_path):
+    write_files(tmp_path, {"d.csv": "Birds\nkind;mass;wing;age\nemu;31,5;2;7\nkiwi;2,25;0;3\n"})
+    table = CsvTable(tmp_path / "d.csv", DataSettings(), of_pixels=True)
+    assert table.names == ["kind", "mass", "wing", "age"]
+    assert [column for column, cells in enumerate(table.sample) if _is_text(cells)] == [0]
+    read = [array.tolist() for array in read_pixels(table, [3, 1], [0])]
+    assert read == [[3, 4], [[7, 31.5], [3, 2.25]], [["emu"], ["kiwi"]]]
 
 
 def test_left_out_lines_are_reported(read, caplog):
